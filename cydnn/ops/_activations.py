@@ -15,6 +15,7 @@ from cydnn.ops._engine.formula import Formula
 from cydnn.ops._engine.parts import Part
 from cydnn.ops._engine.symbols import apply
 from cydnn.ops._reductions import max, sum
+from cydnn.ops._settings import not_negative
 from cydnn.runtime.errors import ArgumentError, ArgumentTypeError
 
 _ROOT, _BEND = math.sqrt(2 / math.pi), 0.044715
@@ -51,6 +52,7 @@ def elu(input: Any, alpha: Any = 1.0) -> Any:
     return where(input > 0, input, alpha * expm1(input))
 
 
+@not_negative("alpha")
 @Formula
 def elu_backward(grad_output: Any, output: Any, alpha: Any = 1.0) -> Any:
     """The gradient of `elu`, from its output.

@@ -8,6 +8,7 @@ from typing import Any
 
 from cydnn.ops._engine.formula import Formula
 from cydnn.ops._engine.symbols import REAL, apply, lift
+from cydnn.ops._settings import not_negative
 
 
 def _unary(name: str, doc: str) -> Formula:
@@ -131,6 +132,7 @@ def lerp(a: Any, b: Any, weight: Any) -> Any:
     return where(builtins.abs(weight) < 0.5, a + weight * (b - a), b - (b - a) * (1 - weight))
 
 
+@not_negative("rtol", "atol")
 @Formula
 def isclose(a: Any, b: Any, rtol: Any = 1e-5, atol: Any = 1e-8) -> Any:
     """Whether |a - b| <= atol + rtol * |b|. An infinity is close only to itself."""

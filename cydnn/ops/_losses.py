@@ -8,22 +8,40 @@ from __future__ import annotations
 
 import math
 import numbers
+from collections.abc import Callable
 from functools import partial
 from typing import Any
 
 import numpy as np
 
+from cydnn._calls.marshal import is_number
 from cydnn.ops._activations import sigmoid, softplus
 from cydnn.ops._arrays import begin, check_kind, check_shape, like, named, sums_type
 from cydnn.ops._elementwise import abs, clip, exp, log, where
 from cydnn.ops._engine.formula import Formula
 from cydnn.ops._engine.parts import Part
-from cydnn.ops._engine.symbols import REAL, WHOLE, count, kind_of, shifted, wide, within
+from cydnn.ops._engine.symbols import REAL, WHOLE, Symbol, count, kind_of, shifted, wide, within
 from cydnn.ops._reductions import max, mean, sum
+from cydnn.ops._settings import not_negative
 from cydnn.runtime.errors import ArgumentError
 from cydnn.runtime.layouts import as_int
 
-_loss, _gradient = (partial(Formula, follows=input) for input in (0, 1))
+_loss = partial(Formula, follows=0)
+
+
+def _gradient(function: Callable[..., Any]) -> Formula:
+    """The formula of a gradient whose first parameter is `grad_output`, and whose last `reduction`."""
+    formula = Formula(function, follows=1)
+
+    def check(args: tuple[Any, ...]) -> None:
+        dy, reduction = args[0], args[-1]
+        is_reduced = isinstance(reduction, str) and reduction in ("mean", "sum")
+        if is_reduced and not (isinstance(dy, (float, Symbol)) or is_number(dy)):
+            with named(formula._name):
+                check_shape(f"grad_output of a {reduction}", Part.of(dy, "grad_output"), ())
+
+    formula._check = check
+    return formula
 
 
 def _check(reduction: Any) -> None:
@@ -76,6 +94,7 @@ def l1_loss_backward(
     return _share(_side(input - target), grad_output, weight, reduction)
 
 
+@not_negative("beta")
 @_loss
 def smooth_l1_loss(input: Any, target: Any, beta: Any = 1.0, reduction: str = "mean") -> Any:
     """With d = |input - target|: d ** 2 / (2 * beta) if d < beta, else d - beta / 2."""
@@ -83,6 +102,7 @@ def smooth_l1_loss(input: Any, target: Any, beta: Any = 1.0, reduction: str = "m
     return _total(where(d < beta, d * d / (2 * beta), d - beta / 2), None, reduction)
 
 
+@not_negative("beta")
 @_gradient
 def smooth_l1_loss_backward(
     grad_output: Any, input: Any, target: Any, beta: Any = 1.0, reduction: str = "mean"

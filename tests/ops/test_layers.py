@@ -174,6 +174,12 @@ def test_the_lstm_cell_takes_a_gradient_by_its_state_too(device, rng):
     [
         ("mse_loss", lambda x, i: (x, x, None, "avg"), "reduction must be 'mean'"),
         ("l1_loss", lambda x, i: (x, x[:, :3]), "do not broadcast"),
+        ("smooth_l1_loss", lambda x, i: (x, x, -1), "beta must be finite, and 0 or more, not -1"),
+        ("smooth_l1_loss_backward", lambda x, i: (1.0, x, x, -0.5), "beta must be finite, and 0 or"),
+        ("smooth_l1_loss_backward", lambda x, i: (x, x, x), "of a mean must have the shape (), not"),
+        ("mse_loss_backward", lambda x, i: (x, x, x, None, "sum"), "of a sum must have the shape ()"),
+        ("elu_backward", lambda x, i: (x, x, np.float32(-1)), "alpha must be finite, and 0 or more"),
+        ("isclose", lambda x, i: (x, x, 0, -1e-8), "atol must be finite, and 0 or more"),
         ("cross_entropy", lambda x, i: (i, i), "input must be an array of floats"),
         ("cross_entropy", lambda x, i: (x, i), "target must have the shape (2, 6), not"),
         ("cross_entropy", lambda x, i: (x, x[0]), "a target of probabilities must have the shape"),

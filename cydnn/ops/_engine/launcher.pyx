@@ -207,6 +207,7 @@ cdef class FormulaCall:
 
     cdef readonly str _name
     cdef readonly tuple _names
+    cdef public object _check  # of the arguments' values, at each call
     cdef dict plans
     cdef tuple defaults
 
@@ -220,6 +221,8 @@ cdef class FormulaCall:
             args = self._bind(args, keywords)
         elif missing:
             args += self.defaults[len(self.defaults) - missing:]
+        if self._check is not None:
+            self._check(args)
         if axis is None and keepdims is False and dtype is None:
             return self.run(args, out, handle, None, True)
         return self.run(args, out, handle, (axis, keepdims, dtype), True)

@@ -25,7 +25,8 @@ cdef union Scalar:
     float single
     double wide
 
-# What is known of one argument. It is small so that a `Call` stays under 1 KiB, malloc's fast path.
+# What is known of one argument. It is small so that a `Call` stays within 1,032 bytes, which glibc
+# serves from the thread's cache. A larger request first sorts out the blocks that cuDNN has just freed.
 cdef struct Slot:
     void* address  # a buffer's; or a `Resource`, borrowed from the arguments; or a `Scalar`
     Mode mode

@@ -22,9 +22,8 @@ cdef class Launch:
     # Allocations, each with a reference of ours. Those before `settled` are already ordered.
     cdef PyObject* uses[MAX_USES]
     cdef char writes[MAX_USES]
-    cdef int n_uses, settled
+    cdef int n_uses, settled, n_foreign
     cdef void* foreign[MAX_FOREIGN]
-    cdef int n_foreign
     cdef list alive, spilled
 
     cdef int begin(self, Stream stream, bint sync) except -1

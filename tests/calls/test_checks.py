@@ -9,6 +9,7 @@ import numpy as np
 import pytest
 
 import cydnn
+from cydnn._calls.call import Call
 from cydnn.capi import *
 from support import assert_close, poisoned
 from support.convolutions import Case
@@ -232,3 +233,7 @@ def test_a_reader_never_leaves_stale_contents_behind():
     finally:
         sys.setswitchinterval(interval)
     assert stale == []
+
+
+def test_a_call_is_small_enough_for_mallocs_fast_path():
+    assert Call.__basicsize__ <= 1032

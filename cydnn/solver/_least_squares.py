@@ -48,10 +48,9 @@ class _Plan(NamedTuple):
     x: Part
     z: Part
     places: Part
-    given: Part
     diagonal: Part
-    lengths: Part
     lengths_of_a: Part
+    lengths_of_b: Part
     estimate: Part
 
 
@@ -95,10 +94,9 @@ def _plan(a: Layout, b: Layout, out: Layout | None) -> _Plan:
         x=block[:n, sides],
         z=block[:n, -1],
         places=Part.positions((n,)),
-        given=block[:, :-1],
         diagonal=block[:n, :n].view(np.diagonal),
-        lengths=report[:-1,],
         lengths_of_a=report[:n,],
+        lengths_of_b=report[sides,],
         estimate=report[-1,],
     )
 
@@ -124,18 +122,25 @@ def lstsq(a: Any, b: Any, *, rcond: float | None = None, out: Any = None, handle
         check_may_wait(handle)
         if not plan.x.layout.size:
             return result(handle, plan.solution) if out is None else out
-        block, report = result(handle, plan.block), result(handle, plan.report)
-        z = _of(block, plan.z)
-        assign(handle, _of(block, plan.a), Part(a, Role(left.layout)))
-        assign(handle, _of(block, plan.b), Part(b, Role(right.layout)))
-        length(_of(block, plan.given), axis=0, out=_of(report, plan.lengths), handle=handle)
-        _signs(plan.places, out=z, handle=handle)
-    _solve(handle, block, n)
+        block, a, b = (
+            result(handle, plan.block),
+            Part(a, Role(left.layout)),
+            Part(b, Role(right.layout)),
+        )
+        assign(handle, _of(block, plan.a), a)
+        assign(handle, _of(block, plan.b), b)
+    _factor(handle, block, n)  # first, so that the host does the rest while the GPU is busy
     with named("lstsq"):
+        report, z = result(handle, plan.report), _of(block, plan.z)
         diagonal, lengths = _of(block, plan.diagonal), _of(report, plan.lengths_of_a)
+        length(a, axis=0, out=lengths, handle=handle)
+        length(b, axis=0, out=_of(report, plan.lengths_of_b), handle=handle)
+        _signs(plan.places, out=z, handle=handle)
+    _substitute(handle, block, n)
+    with named("lstsq"):
         _inverse_norm(z, diagonal, lengths, out=_of(report, plan.estimate), handle=handle)
         x, role = _of(block, plan.x), Role(plan.solution.layout)
-        if out is None:  # while the GPU is busy; a caller's array must wait for the verdict
+        if out is None:  # a caller's array must wait for the verdict
             solution = assign(handle, Part(result(handle, plan.solution), role), x)
         found = report.to_host()
         if not (np.isfinite(found).all() and float(found[-1]) * rcond < 1):
@@ -148,19 +153,26 @@ def _letter(dtype: Any) -> str:
     return LETTERS[dtype.name]
 
 
-def _solve(handle: Any, block: DeviceArray, n: int) -> None:
-    """Turn the first n rows of [a b z] into [R x R^-1 z]."""
-    (m, columns), letter = block.shape, _letter(block.dtype)
+def _factor(handle: Any, block: DeviceArray, n: int) -> None:
+    """Turn the first n rows of [a b] into [R Q'b]."""
+    m, columns = block.shape
     with Work("lstsq", handle) as work:
         a = work.address(block, "a", True)
-        b = a + m * n * block.dtype.itemsize
         if handle.device == "cpu":
             reference.triangularize(block.layout.at(a)[:, :-1], n)
         else:
+            b = a + m * n * block.dtype.itemsize
             _triangularize(work, handle, block.dtype, m, n, columns - n - 1, a, b)
-        getattr(blas_matrices, f"cublas{letter}trsm")(
+
+
+def _substitute(handle: Any, block: DeviceArray, n: int) -> None:
+    """Turn the first n rows of [R Q'b z] into [R x R^-1 z]."""
+    m, columns = block.shape
+    with Work("lstsq", handle) as work:
+        a = work.address(block, "a", True)
+        getattr(blas_matrices, f"cublas{_letter(block.dtype)}trsm")(
             *(work.blas(), t.CUBLAS_SIDE_LEFT, t.CUBLAS_FILL_MODE_UPPER, t.CUBLAS_OP_N),
-            *(t.CUBLAS_DIAG_NON_UNIT, n, columns - n, 1.0, a, m, b, m),
+            *(t.CUBLAS_DIAG_NON_UNIT, n, columns - n, 1.0, a, m, a + m * n * block.dtype.itemsize, m),
         )
 
 

@@ -1,15 +1,19 @@
 """The host's time for one call with all checks on, beside C and PyTorch.
 
 x is 1x32x8x8 in float16 NHWC, the filter is 3x3, and all arrays are on the handle's stream. Figures are
-medians of 300 turns of 100 calls, and a difference is the median of each turn's. Hosts differ by a
-factor of two in every time, and by more in what the checks add: from 0.5 to 2.1 µs for the bias
-gradient. They add more to the long legacy call, which leaves the processor's caches cold.
+medians of 300 turns of 100 calls, and a difference is the median of each turn's. "Unchecked" is the
+least that any binding does: it passes plain ints on, and releases the GIL.
+
+Hosts differ by a factor of two in every time, and by more in what `capi` adds: from 0.5 to 2.3 µs for
+the bias gradient. No one check stands out in that. The same steps cost more around the long legacy
+call. Most of what a CuPy array adds is spent in CuPy's own attributes, such as `shape` and `strides`.
 """
 
 import copy
-import ctypes
+import importlib.util
 import statistics
 import subprocess
+import sysconfig
 import tempfile
 import timeit
 from pathlib import Path
@@ -30,23 +34,19 @@ def build_peer():
     with tempfile.TemporaryDirectory() as folder:
         source, library = Path(__file__).with_name("peer.c"), f"{folder}/peer.so"
         flags = ["-O2", "-shared", "-Xcompiler", "-fPIC", "-w", f"-I{headers.folder()}"]
-        link = ["-Xlinker", libraries.load("cudnn").path]
-        subprocess.run(["nvcc", *flags, source, "-o", library, *link], check=True)
-        return ctypes.CDLL(library)
+        flags += [f"-I{sysconfig.get_path('include')}", "-Xlinker", libraries.load("cudnn").path]
+        subprocess.run(["nvcc", source, *flags, "-o", library], check=True)
+        return importlib.util.module_from_spec(importlib.util.spec_from_file_location("peer", library))
 
 
-def from_c(function, handle, *arguments):
+def without_cydnn(label, function, *arguments):
     """C gets copies of the descriptors, since ours are read anew at each call once C has them."""
-    owned = [copy.copy(a) if hasattr(a, "contents") else a for a in arguments]
-    words = [ctypes.c_size_t(getattr(a, "ptr", a)) for a in (handle, *owned)]
-    function.restype = ctypes.c_double
-
-    def seconds(keep=owned):
-        total = function(CALLS, *words)
-        assert total > 0
-        return total / CALLS
-
-    return seconds
+    owned = [copy.copy(a) if hasattr(a, "contents") else a for a in arguments[1:]]
+    words = [int(getattr(a, "ptr", a)) for a in (arguments[0], *owned)]
+    return {
+        f"{label}, C": lambda: function(CALLS, *words) / CALLS,
+        f"{label}, unchecked": from_python(f"f{0, *words}", f=function, owned=owned),
+    }
 
 
 def from_python(statement, **names):
@@ -84,6 +84,7 @@ def main():
     kept = "conv.forward(handle, xd, x, wd, w, yd, y)"
     scratch = {"legacy": legacy, "algo": algo.algo, "ws": ws, "size": algo.memory}
     x, w, y, b = ours.values()
+    c_arguments = xd, x, wd, w, legacy, algo.algo, ws, algo.memory, yd, y
     plan = conv.search_forward(handle, xd, wd, yd).best
     torch.backends.cudnn.benchmark = True
 
@@ -94,12 +95,10 @@ def main():
 
     times = {}
     for group in (
-        {"bias gradient, C": from_c(peer.backward_bias, c_handle, yd, y, bd, b)}
+        without_cydnn("bias gradient", peer.backward_bias, c_handle, yd, y, bd, b)
         | each_library("bias gradient", bias, f=capi.cudnnConvolutionBackwardBias),
         {
-            "legacy forward, C": from_c(
-                peer.forward, c_handle, xd, x, wd, w, legacy, algo.algo, ws, algo.memory, yd, y
-            ),
+            **without_cydnn("legacy forward", peer.forward, c_handle, *c_arguments),
             "legacy forward, DeviceArray": from_python(
                 forward, f=capi.cudnnConvolutionForward, **names, **scratch, **ours
             ),
@@ -115,6 +114,7 @@ def main():
         report(name, 1e6 * seconds, unit="µs")
 
     for call in "bias gradient", "legacy forward":
+        report(f"unchecked over C: {call}", gap(times, f"{call}, unchecked", f"{call}, C"), unit="µs")
         report(f"capi over C: {call}", gap(times, f"{call}, DeviceArray", f"{call}, C"), 0.5, "µs")
     for library in "PyTorch", "CuPy":
         extra = gap(times, f"bias gradient, {library}", "bias gradient, DeviceArray") / 2

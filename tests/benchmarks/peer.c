@@ -1,4 +1,5 @@
-// The calls that host_time.py makes from Python, made from C.
+// The calls that host_time.py makes through cydnn: from C, and through the least binding there can be.
+#include <Python.h>
 #include <cudnn.h>
 #include <time.h>
 
@@ -8,22 +9,44 @@ static double now(void) {
     return t.tv_sec + 1e-9 * t.tv_nsec;
 }
 
-// The seconds that `count` calls take, or -1 if one fails.
-#define TIMED(call)                                      \
-    const float one = 1, zero = 0;                       \
-    const double began = now();                          \
-    for (int i = 0; i < count; ++i)                      \
-        if ((call) != CUDNN_STATUS_SUCCESS) return -1;   \
-    return now() - began
+static const float one = 1, zero = 0;
 
-double backward_bias(int count, cudnnHandle_t handle, cudnnTensorDescriptor_t dyDesc, void* dy,
-                     cudnnTensorDescriptor_t dbDesc, void* db) {
-    TIMED(cudnnConvolutionBackwardBias(handle, &one, dyDesc, dy, &zero, dbDesc, db));
+static cudnnStatus_t backward_bias(void* const* a) {
+    return cudnnConvolutionBackwardBias(a[0], &one, a[1], a[2], &zero, a[3], a[4]);
 }
 
-double forward(int count, cudnnHandle_t handle, cudnnTensorDescriptor_t xDesc, void* x,
-               cudnnFilterDescriptor_t wDesc, void* w, cudnnConvolutionDescriptor_t conv, size_t algo,
-               void* workspace, size_t size, cudnnTensorDescriptor_t yDesc, void* y) {
-    TIMED(cudnnConvolutionForward(handle, &one, xDesc, x, wDesc, w, conv, algo, workspace, size, &zero,
-                                  yDesc, y));
+static cudnnStatus_t forward(void* const* a) {
+    return cudnnConvolutionForward(a[0], &one, a[1], a[2], a[3], a[4], a[5], (size_t)a[6], a[7],
+                                   (size_t)a[8], &zero, a[9], a[10]);
 }
+
+// Each Python function takes a count and then the call's arguments, all as ints, and checks nothing.
+// With a count, it gives the seconds that so many calls take. With 0 it is a binding: it makes one call,
+// and releases the GIL around it.
+#define DEFINE(call)                                                                     \
+    static PyObject* run_##call(PyObject* self, PyObject* const* given, Py_ssize_t n) {  \
+        const long count = PyLong_AsLong(given[0]);                                      \
+        void* a[16];                                                                     \
+        int failed = 0;                                                                  \
+        for (int i = 1; i < n; ++i) a[i - 1] = PyLong_AsVoidPtr(given[i]);               \
+        if (!count) {                                                                    \
+            Py_BEGIN_ALLOW_THREADS failed = call(a);                                     \
+            Py_END_ALLOW_THREADS                                                         \
+            return failed ? failure() : Py_NewRef(Py_None);                              \
+        }                                                                                \
+        const double began = now();                                                      \
+        for (long i = 0; i < count; ++i) failed |= call(a);                              \
+        return failed ? failure() : PyFloat_FromDouble(now() - began);                   \
+    }
+
+static PyObject* failure(void) { return PyErr_Format(PyExc_RuntimeError, "cuDNN refused the call"); }
+
+DEFINE(backward_bias)
+DEFINE(forward)
+
+static PyMethodDef functions[] = {{"backward_bias", (PyCFunction)run_backward_bias, METH_FASTCALL},
+                                  {"forward", (PyCFunction)run_forward, METH_FASTCALL},
+                                  {NULL}};
+static PyModuleDef module = {PyModuleDef_HEAD_INIT, "peer", NULL, -1, functions};
+
+PyMODINIT_FUNC PyInit_peer(void) { return PyModule_Create(&module); }

@@ -1,6 +1,7 @@
 """`solver.lstsq` beside CuPy: the time from the call until the solution is on the GPU.
 
 CuPy's fastest way is `cupyx.lapack.gels`, which is QR too, and checks neither the rank nor for NaN.
+Those checks are most of the gap, which on a slow host is right at the target.
 `cupy.linalg.lstsq` is by SVD, and takes over ten times as long at 4096 by 256.
 """
 

@@ -287,7 +287,7 @@ NORM = Option(
 )
 
 
-def _statistics(mode: str, x: Ints, scale: Ints) -> tuple[Ints, Ints]:
+def statistics_of(mode: str, x: Ints, scale: Ints) -> tuple[Ints, Ints]:
     """The axes that a normalisation averages over, and the shape of its statistics."""
     if mode in ("layer", "rms"):
         aligned = enumerate(scale, len(x) - len(scale))
@@ -314,7 +314,7 @@ class Normalize:
     def shapes(self, x: Ints, scale: Ints, bias: Ints | None, epsilon: Ints) -> list[Ints | None]:
         if bias != scale and not (bias is None and self.norm == "rms"):
             raise ArgumentError(f"the bias must have the scale's shape {scale}, not {bias}")
-        small = _statistics(self.norm, x, scale)[1]
+        small = statistics_of(self.norm, x, scale)[1]
         return [x, None if self.norm == "rms" else small, small]
 
     def lower(self, inputs: Sequence[Any], outputs: Sequence[Any], wide: bool) -> Any:
@@ -329,7 +329,7 @@ class Normalize:
         )
 
     def evaluate(self, x: Array, scale: Array, bias: Any, epsilon: Array) -> Sequence[Array]:
-        axes = _statistics(self.norm, x.shape, scale.shape)[0]
+        axes = statistics_of(self.norm, x.shape, scale.shape)[0]
         return norms.forward(x, scale, bias, axes, float(epsilon), centred=self.norm != "rms")
 
 
@@ -344,7 +344,7 @@ class NormalizeBackward:
         return f"{self.backward_norm} norm backward"
 
     def shapes(self, dy: Ints, x: Ints, scale: Ints, mean: Ints | None, inverse: Ints) -> list[Ints]:
-        small = _statistics(self.backward_norm, x, scale)[1]
+        small = statistics_of(self.backward_norm, x, scale)[1]
         wanted = x, None if self.backward_norm == "rms" else small, small
         if (dy, mean, inverse) != wanted:
             raise ArgumentError(
@@ -359,5 +359,5 @@ class NormalizeBackward:
         return make("OPERATION_NORM_BACKWARD", "OPERATION_NORM_BWD", mode=mode, **tensors)
 
     def evaluate(self, dy: Array, x: Array, scale: Array, mean: Any, inverse: Array) -> Sequence[Array]:
-        axes = _statistics(self.backward_norm, x.shape, scale.shape)[0]
+        axes = statistics_of(self.backward_norm, x.shape, scale.shape)[0]
         return norms.backward(dy, x, scale, mean, inverse, axes)

@@ -4,7 +4,6 @@ Inputs are any library's arrays on the device, with any strides, and results are
 functions take `out=`, and `handle=`, by default the thread's own, which follows the arrays' stream.
 """
 
-import cydnn._public  # noqa: F401 (it gives each kind its class)
 from cydnn.ops._activations import (
     elu,
     elu_backward,

@@ -59,7 +59,7 @@ from cydnn.runtime.workspace import Workspace
 from cydnn.tuning.convolution import ConvolutionProblem
 from cydnn.tuning.gemm import GemmProblem
 from cydnn.tuning.plan import Plan
-from cydnn.tuning.problems import Algorithm, Repacked, Unfused
+from cydnn.tuning.problems import Algorithm, OwnKernel, Repacked, Rewritten, Unfused
 from cydnn.tuning.results import Candidate, SearchResults
 from cydnn.tuning.rnn import RNNProblem
 from cydnn.tuning.search import search
@@ -108,6 +108,7 @@ __all__ = [
     "NotSupportedError",
     "OpTensorDescriptor",
     "OutOfMemoryError",
+    "OwnKernel",
     "Plan",
     "PoolingDescriptor",
     "RNNDataDescriptor",
@@ -118,6 +119,7 @@ __all__ = [
     "RangeError",
     "ReduceTensorDescriptor",
     "Repacked",
+    "Rewritten",
     "SearchResults",
     "SeqDataDescriptor",
     "SpatialTransformerDescriptor",

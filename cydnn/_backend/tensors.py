@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Sequence
 from typing import Any
 
@@ -40,3 +41,37 @@ def with_rank(layout: Layout, rank: int) -> Layout:
     extra = rank - len(layout.shape)
     span = max(layout.reach[1], 1)
     return layout._replace(shape=(1,) * extra + layout.shape, strides=(span,) * extra + layout.strides)
+
+
+def folded(layouts: Sequence[Layout], stored: int) -> tuple[Layout, ...] | None:
+    """Tensors that broadcast, with as few axes as hold the same memory; or None if none can go.
+
+    Only the first `stored` have memory, so only their strides count.
+    """
+    rank = max(len(layout.shape) for layout in layouts)
+    layouts = [with_rank(layout, rank) for layout in layouts]
+    largest = max(layouts[:stored], key=lambda layout: layout.size)
+
+    def continues(outer: int, inner: int) -> bool:
+        alike = all((x.shape[outer] > 1) == (x.shape[inner] > 1) for x in layouts)
+        spanning = (x for x in layouts[:stored] if x.shape[inner] > 1)
+        return alike and all(x.strides[outer] == x.strides[inner] * x.shape[inner] for x in spanning)
+
+    runs: list[list[int]] = []
+    for axis in largest.order:
+        if all(layout.shape[axis] == 1 for layout in layouts):
+            continue
+        if runs and continues(runs[-1][-1], axis):
+            runs[-1].append(axis)
+        else:
+            runs.append([axis])
+    if len(runs) in (0, rank):
+        return None
+
+    def joined(layout: Layout, has_memory: bool) -> Layout:
+        shape = tuple(math.prod(layout.shape[axis] for axis in run) for run in runs)
+        packed = Layout.packed(layout.dtype, shape)
+        kept = layout._replace(shape=shape, strides=tuple(layout.strides[run[-1]] for run in runs))
+        return kept if has_memory and not kept.has_strides(packed.strides) else packed
+
+    return tuple(joined(layout, n < stored) for n, layout in enumerate(layouts))

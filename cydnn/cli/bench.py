@@ -79,6 +79,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("--workspace-limit", type=flags.byte_count, metavar="SIZE", help="as in 64MiB")
     add("--deterministic", action="store_true", help="only ways that repeat their bits")
     add("--cold", action="store_true", help="flush the L2 cache before each timed run")
+    add("--exclude", default="", metavar="ENGINES", help="never run these, as in 58,forward:5")
     add("--no-find", action="store_true", help="do not run cudnnFind* for comparison")
     add("--cache", metavar="FILE", help="save the winners there, and search only what it lacks")
     add("--resume", nargs="?", const="", metavar="FILE", help="finish the run in FILE, or in --json's")
@@ -111,7 +112,7 @@ def run(arguments: argparse.Namespace) -> int:
         cydnn.use_cache(arguments.cache)
     options = {name: getattr(arguments, name) for name in ("workspace_limit", "deterministic", "cold")}
     options["check"] = arguments.check or built_in
-    with cydnn.Handle(_device(arguments.device, screen)) as handle:
+    with cydnn.Handle(_device(arguments.device, screen), exclude=arguments.exclude) as handle:
         return _benchmark(arguments, Run(handle, entries, options, not arguments.no_find), screen)
 
 

@@ -16,6 +16,8 @@ from cydnn.runtime.errors import ArgumentError
 from cydnn.runtime.graphs import CudaGraph
 from cydnn.runtime.layouts import as_int
 from cydnn.runtime.scopes import contextmanager
+from cydnn.runtime.workspace import Workspace
+from cydnn.tuning import errata
 from cydnn.tuning.kept import kept_plans
 
 
@@ -26,7 +28,31 @@ class Handle(HandleBase, ArithmeticOperations, NormalizationOperations, SoftmaxO
     `device` is a GPU's number, or "cpu" for the NumPy reference device. `stream` is any library's
     stream, and by default the legacy default stream, as in C. With `sync=False`, calls are not
     ordered against the other streams that use their arrays. Threads that share a handle take turns.
+    `exclude` names engines of cuDNN that it must never run.
     """
+
+    _excluded: frozenset[tuple[str | None, int]] = frozenset()
+
+    def __init__(self, device: Any = None, stream: Any = None, *, sync: bool = True,
+                 workspace: Workspace | None = None, exclude: errata.Exclusions = ()) -> None:
+        excluded = errata.as_exclusions(exclude, "exclude")
+        HandleBase.__init__(self, device, stream, sync=sync, workspace=workspace)
+        self._excluded = excluded
+
+    @property
+    def exclude(self) -> list[str]:
+        """The engines that its plans and searches leave out, beside those in `CYDNN_EXCLUDE`.
+
+        Set it to numbers, or to words such as "forward:5" for the engine of one operation: forward,
+        backward_data, backward_filter, or graph, which includes the fused convolution.
+        """
+        return errata.exclusion_words(self._excluded)
+
+    @exclude.setter
+    def exclude(self, engines: errata.Exclusions) -> None:
+        with self._locked():
+            self._excluded = errata.as_exclusions(engines, "exclude")
+            self._plans.clear()
 
     def synchronize(self) -> None:
         """Wait until all work on the handle's stream is done."""

@@ -109,7 +109,13 @@ def release_memory(device: Any = None) -> None:
                 spares[at].data = NULL
         synchronize(ordinal)
         synchronize(ordinal)  # the first may free memory, which the pool sees only after a wait
-        driver.call(ordinal, "cuMemPoolTrimTo", _pool(ordinal), 0)
+        trim_pool(ordinal)
+
+
+def trim_pool(device: int) -> None:
+    """Hand back the memory whose freeing a wait has already seen. This waits for nothing."""
+    if device != CPU:
+        driver.call(device, "cuMemPoolTrimTo", _pool(device), 0)
 
 
 def memory_usage(device: Any = None) -> MemoryUsage:

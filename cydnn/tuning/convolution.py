@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import logging
 import math
 from collections.abc import Iterator, Sequence
 from contextlib import suppress
@@ -10,7 +11,7 @@ from functools import partial
 from typing import Any, Self
 
 from cydnn._backend import tensors
-from cydnn._backend.engines import Engine, OperationGraph
+from cydnn._backend.engines import Configuration, Engine, OperationGraph
 from cydnn._backend.operations import Convolve
 from cydnn._calls.failures import not_supported
 from cydnn._calls.families.convolution import MODE, Convolution
@@ -23,7 +24,10 @@ from cydnn._calls.options import DATA_TYPE, MATH_TYPE
 from cydnn.runtime.arrays import DeviceArray
 from cydnn.runtime.errors import ArgumentError, ArgumentTypeError, NotSupportedError
 from cydnn.runtime.layouts import Layout
+from cydnn.tuning import errata
+from cydnn.tuning.decisions import passing_over
 from cydnn.tuning.engines import SAFE_ALIGNMENT, engine_way, forbids, on_copies
+from cydnn.tuning.graph import GraphProblem, Node
 from cydnn.tuning.problems import REFUSALS, TOLERANCES, Algorithm, Repacked, Sample, Terms, Way
 from cydnn.tuning.searchable import Searchable
 
@@ -137,11 +141,12 @@ class ConvolutionProblem(Searchable):
             for way in self._ways(handle, terms.aligned):
                 yield on_copies(way, terms, self.layouts, self.layouts)
             return
-        with suppress(*REFUSALS):
-            graph = self._graph(handle, terms)
-            for configuration in graph.suggestions():
-                yield engine_way(graph, configuration, self.conv.math_type)
-        with suppress(*REFUSALS):
+        if handle.device != "cpu" and self.x.lanes == 1:
+            with passing_over("cuDNN's engines", self):
+                graph = self._graph(handle, terms)
+                for configuration in graph.suggestions():
+                    yield self._engine(handle, graph, configuration)
+        with passing_over("the legacy algorithms", self, logging.INFO):
             trials = self._calls.trials(handle, self._descriptors(), terms.workspace_limit)
             for algo, math_type in trials:
                 yield self._legacy(handle, terms, Algorithm(algo, math_type))
@@ -172,7 +177,7 @@ class ConvolutionProblem(Searchable):
             )
         if isinstance(choice, Engine):
             graph = self._graph(handle, terms)
-            return engine_way(graph, graph.configure(choice), self.conv.math_type)
+            return self._engine(handle, graph, graph.configure(choice))
         if not isinstance(choice, Algorithm) or type(choice.algo) is not self._calls.algorithms:
             raise ArgumentTypeError(f"{choice!r} is no way to run a convolution's {self.direction}")
         return self._legacy(handle, terms, choice)
@@ -231,15 +236,23 @@ class ConvolutionProblem(Searchable):
         wide = self.conv.compute_type == t.CUDNN_DATA_DOUBLE
         return OperationGraph(handle, [operation.lower(inputs, [output], wide)], len(layouts))
 
+    def _engine(self, handle: Any, graph: OperationGraph, configuration: Configuration) -> Way:
+        way = engine_way(graph, configuration, self.conv.math_type, self.direction)
+        return errata.doubted(way, handle, self.layouts[-1])
+
+    def _definition(self, terms: Terms) -> GraphProblem:
+        operation = Convolve(self.direction, self.conv, self.layouts[-1].shape, terms.alpha)
+        return GraphProblem(self.operands, 1, (), self.layouts, (Node(operation, (0, 1), (2,)),))
+
     def _packed(self, format: str) -> Self:
         return replace(self, x=self.x.packed(format), w=self.w.packed(format), y=self.y.packed(format))
 
     def _legacy(self, handle: Any, terms: Terms, choice: Algorithm) -> Way:
         notes = ("nondeterministic",) * (choice.algo in self._calls.nondeterministic)
         build = partial(_LegacyRunner, handle, self, choice, terms)
-        return Way(
-            choice, choice.math_type, notes, build, forbids(self.conv.math_type, choice.math_type)
-        )
+        forbidden = forbids(self.conv.math_type, choice.math_type)
+        way = Way(choice, choice.math_type, notes, build, forbidden)
+        return errata.doubted(way, handle, self.layouts[-1])
 
     def _descriptors(self, math_type: Any = None) -> tuple[Any, ...]:
         """New descriptors, in the order of the legacy calls."""

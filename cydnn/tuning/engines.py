@@ -8,6 +8,7 @@ from functools import partial
 from cydnn._backend.engines import Configuration, OperationGraph
 from cydnn._calls.generated import types as t
 from cydnn.runtime.layouts import Layout
+from cydnn.tuning import errata
 from cydnn.tuning.problems import Terms, Way
 from cydnn.tuning.repacking import RepackingRunner
 
@@ -24,16 +25,20 @@ def forbids(allowed: int, math_type: int) -> str | None:
     return None
 
 
-def engine_way(graph: OperationGraph, configuration: Configuration, allowed: int) -> Way:
-    """An engine, whose notes tell its math type."""
-    notes = configuration.notes
+def engine_way(
+    graph: OperationGraph, configuration: Configuration, allowed: int, operation: str
+) -> Way:
+    """An engine, whose notes tell its math type. Its number holds for one `operation`."""
+    engine, notes = configuration.engine, configuration.notes
     math_type = t.CUDNN_TENSOR_OP_MATH if "tensor_core" in notes else t.CUDNN_FMA_MATH
     if "down_convert_inputs" in notes:
         math_type = t.CUDNN_TENSOR_OP_MATH_ALLOW_CONVERSION
     forbidden = forbids(allowed, math_type)
     if any(note.startswith("requires_") for note in notes):
         forbidden = "it needs reordered filters"
-    return Way(configuration.engine, math_type, notes, partial(graph.plan, configuration), forbidden)
+    build = partial(graph.plan, configuration)
+    way = Way(engine, math_type, notes, build, forbidden, family=(graph, engine.number))
+    return errata.applied(way, graph.handle, operation, engine.number)
 
 
 def on_copies(

@@ -2,8 +2,8 @@
 
 from __future__ import annotations
 
+import logging
 from collections.abc import Iterator, Sequence
-from contextlib import suppress
 from dataclasses import dataclass
 from functools import partial
 from itertools import chain
@@ -25,10 +25,11 @@ from cydnn.runtime import copies
 from cydnn.runtime.arrays import DeviceArray, array_at
 from cydnn.runtime.errors import ArgumentTypeError, NotSupportedError
 from cydnn.runtime.layouts import Layout
-from cydnn.tuning import engines, planner
+from cydnn.tuning import engines, errata, planner
 from cydnn.tuning.convolution import ConvolutionProblem
+from cydnn.tuning.decisions import passing_over
 from cydnn.tuning.graph import GraphProblem, Node, check_unscaled
-from cydnn.tuning.problems import REFUSALS, Algorithm, Sample, Terms, Unfused, Way
+from cydnn.tuning.problems import Algorithm, Sample, Terms, Unfused, Way
 from cydnn.tuning.searchable import Searchable
 
 IDENTITY = Activation(c.CUDNN_ACTIVATION_IDENTITY, c.CUDNN_NOT_PROPAGATE_NAN, 0.0)
@@ -136,10 +137,14 @@ class FusedConvolutionProblem(Searchable):
 
     def _engines(self, handle: Any, terms: Terms, mode: int) -> Iterator[Way]:
         if handle.device != "cpu":
-            yield from self._graph._ways(handle, terms, [mode])
+            for way in self._graph._ways(handle, terms, [mode]):
+                yield errata.doubted(way, handle, self.layouts[-1])
+
+    def _definition(self, terms: Terms) -> GraphProblem:
+        return self._graph
 
     def _unfused(self, handle: Any, terms: Terms) -> Iterator[Way]:
-        with suppress(*REFUSALS):
+        with passing_over("separate kernels", self, logging.INFO):
             plain = self.convolution, None, self._plain(terms)
             best, _ = planner.first_that_runs(handle, *plain, lambda runner: None)
             yield self._way(handle, terms, Unfused(best.choice))
@@ -155,7 +160,7 @@ class FusedConvolutionProblem(Searchable):
         if isinstance(choice, Engine):
             if handle.device == "cpu":
                 raise not_supported("cuDNN's engines are not supported on the reference device")
-            return self._graph._way(handle, terms, choice)
+            return errata.doubted(self._graph._way(handle, terms, choice), handle, self.layouts[-1])
         if isinstance(choice, Unfused):
             inner = plain._way(handle, self._plain(terms), choice.choice)
             return inner._replace(choice=choice, build=lambda: _UnfusedRunner(self, inner.build()))

@@ -3,15 +3,15 @@
 from __future__ import annotations
 
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any, NamedTuple
 
 import numpy as np
 
 from cydnn._backend import tensors
-from cydnn._backend.engines import MODES, Engine, OperationGraph
-from cydnn._backend.operations import Array, Operation, Reduce
+from cydnn._backend.engines import MODES, Configuration, Engine, OperationGraph
+from cydnn._backend.operations import Array, Convolve, Operation, Pointwise, Reduce
 from cydnn._calls.failures import not_supported
 from cydnn._calls.families.common import blend
 from cydnn._calls.generated import types as t
@@ -19,11 +19,15 @@ from cydnn.runtime import copies
 from cydnn.runtime.arrays import DeviceArray, array_at
 from cydnn.runtime.errors import ArgumentError, ArgumentTypeError
 from cydnn.runtime.layouts import Layout
-from cydnn.tuning import engines
-from cydnn.tuning.problems import REFUSALS, TOLERANCES, Runner, Sample, Terms, Way
+from cydnn.tuning import engines, trust
+from cydnn.tuning.decisions import passing_over
+from cydnn.tuning.problems import REFUSALS, TOLERANCES, OwnKernel, Rewritten, Runner, Sample, Terms, Way
 from cydnn.tuning.searchable import Searchable
+from cydnn.tuning.stepwise.runner import StepwiseRunner
 
 _REFERENCE_ENGINE = Engine(0)
+_STEPWISE = OwnKernel("stepwise")
+_FOLDING = "folding axes"
 
 
 class Node(NamedTuple):
@@ -118,34 +122,49 @@ class GraphProblem(Searchable):
         constants = [np.array(x, layouts[n].dtype) for n, x in enumerate(self.constants, stored)]
         return OperationGraph(handle, operations, stored, constants)
 
+    def _definition(self, terms: Terms) -> GraphProblem:
+        return self
+
     def _ways(self, handle: Any, terms: Terms, modes: Sequence[int] = MODES) -> Iterator[Way]:
         """The engines, in the heuristics' order."""
         check_unscaled(terms)
         if handle.device == "cpu":
             yield self._way(handle, terms, _REFERENCE_ENGINE)
             return
-        try:
+        with passing_over("cuDNN's engines", self):
             graph = self.lowered(handle, max(terms.alignment, engines.SAFE_ALIGNMENT))
-        except REFUSALS:
-            return  # `_last_resorts` says why
-        for configuration in graph.suggestions(modes):
-            yield self._finish(engines.engine_way(graph, configuration, self.math_type), terms)
+            for configuration in graph.suggestions(modes):
+                yield self._engine(graph, configuration, terms)
 
     def _last_resorts(self, handle: Any, terms: Terms) -> Iterator[Way]:
-        """Every engine with its default knobs. Each that refuses gives cuDNN's reason."""
-        if handle.device == "cpu":
-            return
+        """Every engine with its default knobs, which if it refuses gives cuDNN's reason.
+
+        If cuDNN takes the graph and is not trusted with it, the graph's folded form, and our kernel.
+        """
+        if handle.device != "cpu" and not trust.has_refused(handle, self):
+            yield from self._every_engine(handle, terms)
+        if trust.has_refused(handle, self):
+            if folded := self._folded:
+                for way in folded._ways(handle, terms):
+                    yield way._replace(choice=Rewritten(_FOLDING, way.choice))
+            yield self._way(handle, terms, _STEPWISE)
+
+    def _every_engine(self, handle: Any, terms: Terms) -> Iterator[Way]:
         graph = self.lowered(handle, max(terms.alignment, engines.SAFE_ALIGNMENT))
         for engine in map(Engine, range(graph.engine_count)):
             try:
-                way = engines.engine_way(graph, graph.configure(engine), self.math_type)
+                way = self._engine(graph, graph.configure(engine), terms)
             except REFUSALS as error:
                 way = Way(engine, self.math_type, (), partial(_ReferenceRunner, self), str(error))
-            yield self._finish(way, terms)
+            yield way
 
     def _way(self, handle: Any, terms: Terms, choice: Any) -> Way:
-        """An engine that was chosen before."""
+        """A way that was chosen before."""
         check_unscaled(terms)
+        if choice == _STEPWISE:
+            return Way(choice, t.CUDNN_FMA_MATH, (), partial(StepwiseRunner, self))
+        if isinstance(choice, Rewritten) and choice.rewrite == _FOLDING and (folded := self._folded):
+            return folded._way(handle, terms, choice.choice)._replace(choice=choice)
         if not isinstance(choice, Engine):
             raise ArgumentTypeError(f"a graph runs by an Engine, and {choice!r} is none")
         if handle.device == "cpu":
@@ -153,7 +172,20 @@ class GraphProblem(Searchable):
                 raise not_supported("cuDNN's engines are not supported on the reference device")
             return Way(choice, t.CUDNN_FMA_MATH, ("reference",), partial(_ReferenceRunner, self))
         graph = self.lowered(handle, max(terms.alignment, engines.SAFE_ALIGNMENT))
-        return self._finish(engines.engine_way(graph, graph.configure(choice), self.math_type), terms)
+        return self._engine(graph, graph.configure(choice), terms)
+
+    @property
+    def _folded(self) -> GraphProblem | None:
+        """A pointwise graph with neighbouring axes joined, if all its tensors allow that for any."""
+        if not all(isinstance(node.operation, Pointwise) for node in self.nodes):
+            return None
+        folded = tensors.folded(self.tensors, len(self.operands))
+        return None if folded is None else replace(self, tensors=folded)
+
+    def _engine(self, graph: OperationGraph, configuration: Configuration, terms: Terms) -> Way:
+        first, *others = (node.operation for node in self.nodes)
+        operation = first.direction if isinstance(first, Convolve) and not others else "graph"
+        return self._finish(engines.engine_way(graph, configuration, self.math_type, operation), terms)
 
     def _finish(self, way: Way, terms: Terms) -> Way:
         starts = [

@@ -2,15 +2,15 @@
 
 from __future__ import annotations
 
+import logging
 from collections.abc import Callable, Iterator
-from contextlib import suppress
 from typing import Any
 
 from cydnn._calls.failures import not_supported
 from cydnn._calls.manual.handle import as_handle
 from cydnn.runtime.errors import ArgumentError, ArgumentTypeError, Error, OutOfMemoryError
 from cydnn.runtime.workspace import as_limit
-from cydnn.tuning import winners
+from cydnn.tuning import decisions, trust, winners
 from cydnn.tuning.problems import REFUSALS, Problem, Runner, Terms, Way, as_choice
 from cydnn.tuning.results import Candidate, refusals_text
 
@@ -36,14 +36,21 @@ def first_that_runs(
 ) -> tuple[Candidate, Runner]:
     """Call `run` with `choice`; or if that is None, with each way until one does not refuse."""
     refused: list[tuple[Way, Error]] = []
+    wrong_families = set()
     with handle._locked():
         for way in _ways(handle, problem, choice, terms):
+            # Each would cost a compilation, and other knobs seldom mend an engine.
+            if way.family is not None and way.family in wrong_families:
+                continue
             try:
-                runner = way.runner(terms)
+                runner = trust.runner_of(handle, problem, way, terms)
                 run(runner)
             except REFUSALS as error:
                 refused.append((way, error.with_traceback(None)))
+                if isinstance(error, trust.WrongResult):
+                    wrong_families.add(way.family)
             else:
+                decisions.taken(problem, way, refused)
                 return Candidate._of(way, runner), runner
     if choice is not None and refused:
         raise refused[0][1]._within(f"{refused[0][0].choice} cannot run {problem}")
@@ -67,7 +74,8 @@ def _ways(handle: Any, problem: Problem, choice: Any, terms: Terms) -> Iterator[
             raise error._within(f"{choice} cannot run {problem}") from None
         return
     for winner in winners.lookup(handle, problem):
-        with suppress(*REFUSALS, ArgumentError, ArgumentTypeError):  # for other terms, or stale
+        stale = (*REFUSALS, ArgumentError, ArgumentTypeError)
+        with decisions.passing_over(f"the searched {winner.choice}", problem, logging.INFO, stale):
             yield problem._way(handle, terms, winner.choice)
     yield from problem._ways(handle, terms)
     yield from problem._last_resorts(handle, terms)

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Hashable, Iterator, Sequence
 from typing import Any, NamedTuple, Protocol
 
 import numpy as np
@@ -70,7 +70,27 @@ class Unfused(NamedTuple):
         return f"{self.choice} unfused"
 
 
-Choice = Engine | Algorithm | Repacked | Unfused
+class Rewritten(NamedTuple):
+    """A choice for an equal problem, which the rewrite of this name gives."""
+
+    rewrite: str
+    choice: Any
+
+    def __str__(self) -> str:
+        return f"{self.choice} after {self.rewrite}"
+
+
+class OwnKernel(NamedTuple):
+    """One of cydnn's kernels, and its knobs as (name, value)."""
+
+    kernel: str
+    knobs: tuple[tuple[str, int], ...] = ()
+
+    def __str__(self) -> str:
+        return " ".join([f"{self.kernel} kernel", *(f"{name}={value}" for name, value in self.knobs)])
+
+
+Choice = Engine | Algorithm | Repacked | Unfused | Rewritten | OwnKernel
 
 
 def as_choice(algo: Any) -> Choice | int:
@@ -116,20 +136,24 @@ class Runner(Protocol):
 
 
 class Way(NamedTuple):
-    """One way to run a problem. `build` raises one of `REFUSALS` if it turns out to be none."""
+    """One way to run a problem. `build` raises one of `REFUSALS` if it turns out to be none.
+
+    Ways that differ only in their knobs have one `family`.
+    """
 
     choice: Choice
     math_type: cudnnMathType_t
     notes: tuple[str, ...]
     build: Callable[[], Runner]
     forbidden: str | None = None
+    family: Hashable = None
 
     @property
     def deterministic(self) -> bool:
         return "nondeterministic" not in self.notes
 
     def runner(self, terms: Terms) -> Runner:
-        """`build`, if the terms allow it."""
+        """`build`, if the terms allow it. Its results are not yet trusted."""
         if self.forbidden:
             raise not_supported(self.forbidden)
         if terms.deterministic and not self.deterministic:

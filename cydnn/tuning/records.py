@@ -10,7 +10,7 @@ from typing import Any
 from cydnn._backend.engines import Engine
 from cydnn._calls.generated import types as t
 from cydnn._calls.options import MATH_TYPE
-from cydnn.tuning.problems import Algorithm, Choice, Repacked, Unfused
+from cydnn.tuning.problems import Algorithm, Choice, OwnKernel, Repacked, Rewritten, Unfused
 from cydnn.tuning.results import Candidate
 
 Record = dict[str, Any]
@@ -36,6 +36,10 @@ def choice_record(choice: Choice) -> Record:
         return {"unfused": True, **choice_record(choice.choice)}
     if isinstance(choice, Repacked):
         return {"repacked": choice.format, **choice_record(choice.choice)}
+    if isinstance(choice, Rewritten):
+        return {"rewrite": choice.rewrite, "choice": choice_record(choice.choice)}
+    if isinstance(choice, OwnKernel):
+        return {"kernel": choice.kernel, "knobs": plain(choice.knobs)}
     if isinstance(choice, Engine):
         return {"engine": choice.number, "knobs": plain(choice.knobs)}
     return {"algo": choice.algo.name, "math_type": MATH_TYPE.word(choice.math_type)}
@@ -44,7 +48,12 @@ def choice_record(choice: Choice) -> Record:
 def choice_from(record: Record) -> Choice:
     """The inverse of `choice_record`. Anything else raises a built-in error."""
     choice: Choice
-    if "engine" in record:
+    if "rewrite" in record:
+        choice = Rewritten(str(record["rewrite"]), choice_from(record["choice"]))
+    elif "kernel" in record:
+        named = tuple((str(knob), _whole(value)) for knob, value in record["knobs"])
+        choice = OwnKernel(str(record["kernel"]), named)
+    elif "engine" in record:
         knobs = tuple((_whole(knob), _whole(value)) for knob, value in record["knobs"])
         choice = Engine(_whole(record["engine"]), knobs)
     elif "_ALGO_" in record["algo"] or record["algo"].startswith("CUBLAS_GEMM_"):

@@ -15,7 +15,7 @@ from cydnn._calls.manual.handle import as_handle
 from cydnn.runtime import memory
 from cydnn.runtime.errors import ArgumentError, ArgumentTypeError, Error
 from cydnn.runtime.streams import Stream
-from cydnn.tuning import planner, winners
+from cydnn.tuning import decisions, planner, trust, winners
 from cydnn.tuning.problems import REFUSALS, Problem, Runner, Terms, Way
 from cydnn.tuning.results import Candidate, SearchResults
 from cydnn.tuning.saved import Options
@@ -78,6 +78,7 @@ def search(
     if most_workspace > LARGE_WORKSPACE:
         memory.release_memory(handle.device)
     results = SearchResults(handle, problem, rows, time.perf_counter() - began)
+    decisions.searched(problem, results)
     winners.record(handle, problem, results, options if time.perf_counter() < deadline else None)
     return results
 
@@ -121,7 +122,7 @@ class _Race:
             return
         row = None
         try:
-            runner = way.runner(self.terms)
+            runner = trust.runner_of(self.handle, self.problem, way, self.terms)
             self.scratch.reserve(runner.workspace_size)
             row = self.heat(Candidate._of(way, runner), self.work(runner))
             if row.error is not None and row.error > self.problem.tolerance:

@@ -14,6 +14,7 @@ TITLES = {
     "resnet50": "ResNet-50 inference",
     "search_quality": "Search",
     "host_time": "Host time of one call",
+    "first_call": "Checking an engine",
     "kernels": "Kernels",
     "batch_norm": "Batch normalisation",
     "rnn": "RNNs",

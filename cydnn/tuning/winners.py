@@ -36,8 +36,8 @@ os.register_at_fork(after_in_child=_after_fork)
 def use_cache(path: Any) -> None:
     """Start on the winners saved in a file, and save later searches there. None stops that.
 
-    It takes the place of the file that `CYDNN_CACHE` names. A file that is corrupt, or of a newer
-    format, raises `CacheError` and is left as it is.
+    It takes the place of the file that `CYDNN_CACHE` names. A path that cannot be read, or a file
+    that is corrupt or of a newer format, raises `CacheError` and is left as it is.
     """
     global _file, _file_chosen
     with _lock:

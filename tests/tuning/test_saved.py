@@ -7,7 +7,7 @@ from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
 
 import cydnn
-from cydnn.tuning import records, search
+from cydnn.tuning import records, search, winners
 from support import assert_close, run_script
 from support.convolutions import Case
 
@@ -113,6 +113,30 @@ def test_a_file_that_cannot_be_used_is_reported_and_left(cpu_handle, path, text,
     """
     assert words in run_script(code, CYDNN_CACHE=str(path), CYDNN_DEVICE="cpu")
     assert path.read_text() == text
+
+
+@pytest.mark.parametrize(
+    "name",
+    ["~no such user/a", ".", "file/a", "loop", "pipe", pytest.param("a" * 5000, id="long"), "file"],
+)
+def test_a_bad_path_is_an_error_or_from_the_variable_a_warning(cpu_handle, tmp_path, monkeypatch, name):
+    monkeypatch.chdir(tmp_path)
+    (tmp_path / "file").write_bytes(b"\xff\x80\0"), os.symlink("loop", "loop"), os.mkfifo("pipe")
+    with pytest.raises(cydnn.CacheError):
+        cydnn.use_cache(name)
+    monkeypatch.setenv("CYDNN_CACHE", name)
+    monkeypatch.setattr(winners, "_file_chosen", False)
+    with pytest.warns(UserWarning, match="CYDNN_CACHE is not used"):
+        assert Case().search(cpu_handle)[0].ok
+
+
+@pytest.mark.parametrize("name", ["a\0b", "\ud800", "a"])
+def test_a_path_that_names_nothing_is_an_error(tmp_path, monkeypatch, name):
+    monkeypatch.chdir(tmp_path)
+    if name == "a":
+        tmp_path.rmdir()
+    with pytest.raises(cydnn.CacheError, match="not a usable path"):
+        cydnn.use_cache(name)
 
 
 def test_a_write_that_fails_leaves_the_old_file_and_nothing_else(cpu_handle, path, monkeypatch):

@@ -1,6 +1,7 @@
 """Checks that an array is the memory that a descriptor, or a size, describes."""
 
 cimport cython
+from libc.math cimport signbit
 from libc.stdint cimport int64_t
 
 from cydnn.runtime.memory cimport View, dense_bytes, get_layout, set_layout
@@ -23,7 +24,8 @@ cdef class Snapshot:
 
 cdef Snapshot snapshot_of(object value):
     """The snapshot of a `Layout`, or of contents, which may have a `layout`."""
-    cdef Snapshot snapshot = snapshots.get((type(value), value))
+    key = type(value), value, negative_zeros(value)
+    cdef Snapshot snapshot = snapshots.get(key)
     if snapshot is not None:
         return snapshot
     snapshot = Snapshot.__new__(Snapshot)
@@ -38,8 +40,19 @@ cdef Snapshot snapshot_of(object value):
             snapshot.memory_shape[index] = layout.shape[axis]
     if len(snapshots) >= MAX_SNAPSHOTS:
         snapshots.clear()
-    snapshots[type(value), value] = snapshot
+    snapshots[key] = snapshot
     return snapshot
+
+
+cdef int64_t negative_zeros(object value) except -1:
+    """A bit for each field that is -0.0, which comparison takes for 0.0."""
+    cdef int64_t bits = 0
+    if isinstance(value, tuple):
+        for field in <tuple> value:
+            bits <<= 1
+            if type(field) is float and <double> field == 0 and signbit(<double> field):
+                bits |= 1
+    return bits
 
 
 cdef bint has_shape(View* given, int ndim, int64_t* shape) noexcept:

@@ -2,11 +2,12 @@
 
 from __future__ import annotations
 
-from functools import lru_cache, partial
+from functools import partial
 from typing import Any
 
 from cydnn import ops
 from cydnn._calls.families.convolution import Convolution
+from cydnn._calls.keys import ByValue
 from cydnn._calls.operands import apart, operands, result, spec
 from cydnn._public import ConvolutionDescriptor
 from cydnn.functional._activation import as_activation
@@ -157,7 +158,7 @@ _TRANSPOSE_WEIGHT = Operation(
 _NAMES = _CONV.names
 
 
-@lru_cache(MAX_RECIPES)
+@partial(ByValue, limit=MAX_RECIPES)
 def _shortcut(*key: Any) -> Any:
     """`conv`'s run, if no array needs a copy, and its result's snapshot. Plans see to alignment."""
     recipe, inputs, outputs, is_empty = _CONV.prepared(key[:5], key[5:])
@@ -193,7 +194,7 @@ def conv(
         run, snapshot = _shortcut(
             x, w, b, z, y, activation, stride, padding, dilation, groups, math_type
         )
-    except (Error, TypeError):  # a list cannot be a key; and for a mistake, the long way names it
+    except Error:  # the long way names the mistake
         run = None
     if run is None or not (out is None or apart(out, input, weight, bias, residual)):
         settings = activation, stride, padding, dilation, groups, math_type

@@ -7,12 +7,12 @@ run on them. That is a `Recipe`. An `Operation` keeps its recipes, and brings th
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
-from functools import lru_cache
 from typing import Any, NamedTuple
 
 import numpy as np
 
 from cydnn._calls.families.layers import FLOATS
+from cydnn._calls.keys import ByValue
 from cydnn._calls.operands import address, apart, operands, repacked, result, spec
 from cydnn.functional._layouts import flat
 from cydnn.runtime import copies
@@ -102,7 +102,7 @@ class Operation:
     ) -> None:
         self.name, self.describe, self.required = name, describe, len(required.split())
         self.names = (*required.split(), *optional.split(), "out")
-        self.prepared = lru_cache(MAX_RECIPES)(self._prepare)
+        self.prepared = ByValue(self._prepare, MAX_RECIPES)
 
     def _prepare(self, snapshots: tuple[Any, ...], settings: tuple[Any, ...]) -> Prepared:
         *given, out = (snapshot and snapshot.layout for snapshot in snapshots)
@@ -127,11 +127,7 @@ class Operation:
         """The results. `settings` choose the recipe, and `extras` go to its `run`."""
         found = operands(self.name, handle, self.names, *arrays, out)
         try:
-            try:
-                prepared = self.prepared(found[1:], settings)
-            except TypeError:
-                prepared = self.prepared(found[1:], tuple(map(as_key, settings)))
-            return _run(prepared, found[0], out, arrays, extras)
+            return _run(self.prepared(found[1:], settings), found[0], out, arrays, extras)
         except Error as error:
             # A function of `ops` that has the same name has put it there already.
             raise (
@@ -165,16 +161,6 @@ def _may_write(out: Any, taken: list[Any], in_place: Sequence[int]) -> bool:
         if array is not None and not (at in in_place and address(array) == start)
     ]
     return not start % ALIGNMENT and apart(out, *others)
-
-
-def as_key(setting: Any) -> Any:
-    """A setting that can be hashed: a list or a NumPy array becomes a tuple."""
-    setting = setting.tolist() if isinstance(setting, np.ndarray) else setting
-    if isinstance(setting, (list, tuple)) and not hasattr(setting, "_fields"):
-        return tuple(map(as_key, setting))
-    if type(setting).__hash__ is None:
-        raise ArgumentTypeError(f"a setting is a number, a word or a sequence, not {setting!r:.80}")
-    return setting
 
 
 def check_float(name: str, layout: Layout) -> None:

@@ -11,12 +11,13 @@ from cydnn._calls.families.rnn_data import ORDER, RNNData
 from cydnn._calls.families.rnn_passes import check_input
 from cydnn._calls.generated import cudnn as c
 from cydnn._calls.generated import kinds
+from cydnn._calls.keys import Fixed
 from cydnn._calls.operands import address, apart, operands, repacked, result, spec
 from cydnn._calls.options import MATH_TYPE, as_data_type
 from cydnn._public import RNNDescriptor, RNNWeights
 from cydnn.functional._dropout import GENERATOR
 from cydnn.functional._layouts import as_number
-from cydnn.functional._operation import ALIGNMENT, Operation, Recipe, as_key, check_float, on_host
+from cydnn.functional._operation import ALIGNMENT, Operation, Recipe, check_float, on_host
 from cydnn.ops._arrays import named
 from cydnn.runtime import copies
 from cydnn.runtime.arrays import array_at
@@ -88,14 +89,14 @@ def _descriptor(rnn: RNN, math_type: Any, dropout: Any) -> Any:
     descriptor = RNNDescriptor()
     standard = rnn._replace(
         algo=ALGO.member("standard"),
-        math_type=MATH_TYPE.member(math_type),
+        math_type=math_type,
         flags=c.CUDNN_RNN_PADDED_IO_ENABLED,
     )
     standard.write(descriptor, dropout)
     return descriptor
 
 
-class _Batch:
+class _Batch(Fixed):
     """The layouts and descriptors of a network's arrays, for one shape of input."""
 
     def __init__(self, rnn: RNN, x: Layout, lengths: Ints | None, batch_first: bool) -> None:
@@ -238,7 +239,7 @@ def _forward(name: str, cell: str, arrays: tuple[Any, ...], weights: Any, *optio
         batch = _batch(network, x.layout, lengths, bool(batch_first))
         drops = as_number(dropout, "dropout", 0, 1) and training and network.layers > 1
         between = GENERATOR.descriptor(handle, float(dropout)) if drops else None
-        state = RNNState(_descriptor(network, as_key(math_type), between), batch, space)
+        state = RNNState(_descriptor(network, MATH_TYPE.member(math_type), between), batch, space)
         if return_state and out is not None:
             arrays = tuple(_clear_of(handle, out, array) for array in arrays)
     results = _FORWARD[name](handle, out, arrays, (batch,), bool(return_state or drops), state)

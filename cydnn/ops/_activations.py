@@ -11,7 +11,7 @@ from typing import Any
 
 from cydnn.ops._arrays import outputs
 from cydnn.ops._elementwise import abs, exp, expm1, log, log1p, maximum, tanh, where
-from cydnn.ops._engine.formula import Formula
+from cydnn.ops._engine.formula import Formula, casts_first
 from cydnn.ops._engine.parts import Part
 from cydnn.ops._engine.symbols import apply
 from cydnn.ops._reductions import max, sum
@@ -155,12 +155,14 @@ def softsign_backward(grad_output: Any, input: Any) -> Any:
     return grad_output / (1 + abs(input)) ** 2
 
 
+@casts_first
 @Formula
 def _softmax(input: Any) -> Any:
     powers = exp(input - max(input))
     return powers * (1 / sum(powers))
 
 
+@casts_first
 @Formula
 def _log_softmax(input: Any) -> Any:
     shifted = input - max(input)

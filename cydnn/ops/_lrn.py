@@ -78,7 +78,7 @@ def _run(
         with writing(handle, to, x.dtype, format, *read) as result:
             layout = Layout.packed(x.dtype, x.shape, format)
             program = _program(layout, int(size), bool(gradient), is_aligned(*read, result))
-            program.run(handle, read, [result], (settings[0] / size, *settings[1:]))
+            program.run(handle, read, [result], (settings[0] / int(size), *settings[1:]))
         return to.array
 
 

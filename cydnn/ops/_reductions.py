@@ -8,7 +8,7 @@ from collections.abc import Callable
 from typing import Any
 
 from cydnn.ops._elementwise import abs, exp, isinf, isnan, log, maximum, sqrt, where
-from cydnn.ops._engine.formula import Formula
+from cydnn.ops._engine.formula import Formula, casts_first
 from cydnn.ops._engine.parts import Part
 from cydnn.ops._engine.symbols import BOOL, cast, count, lift, place, reduced
 from cydnn.runtime.errors import ArgumentError
@@ -19,7 +19,7 @@ _NOWHERE = (1 << 63) - 1
 
 def _reduction(function: Callable[..., Any]) -> Callable[..., Any]:
     """The function of a formula of x and its settings, which takes `axis` second as in NumPy."""
-    formula = Formula(function)
+    formula = function if isinstance(function, Formula) else Formula(function)
 
     def call(x: Any, axis: Any = None, **options: Any) -> Any:
         return formula(x, axis=axis, **options)
@@ -30,20 +30,26 @@ def _reduction(function: Callable[..., Any]) -> Callable[..., Any]:
 
 
 @_reduction
+@casts_first
+@Formula
 def sum(x: Any) -> Any:
-    """The sum. That of ints and bools is an int64."""
+    """The sum. That of ints and bools is an int64. With a `dtype`, x is converted first."""
     return reduced("sum", x)
 
 
 @_reduction
+@casts_first
+@Formula
 def prod(x: Any) -> Any:
-    """The product."""
+    """The product. With a `dtype`, x is converted first."""
     return reduced("prod", x)
 
 
 @_reduction
+@casts_first
+@Formula
 def mean(x: Any) -> Any:
-    """The mean."""
+    """The mean. With a `dtype`, x is converted first."""
     return sum(x) / count()
 
 
@@ -114,9 +120,9 @@ def logsumexp(x: Any) -> Any:
 
 
 _NORMS = {
-    1: Formula(lambda x: sum(abs(x) * 1.0), name="norm"),
-    2: Formula(lambda x: sqrt(sum(x * 1.0 * x)), name="norm"),
-    math.inf: Formula(lambda x: max(abs(x) * 1.0), name="norm"),
+    1: casts_first(Formula(lambda x: sum(abs(x) * 1.0), name="norm")),
+    2: casts_first(Formula(lambda x: sqrt(sum(x * 1.0 * x)), name="norm")),
+    math.inf: casts_first(Formula(lambda x: max(abs(x) * 1.0), name="norm")),
 }
 
 

@@ -135,7 +135,7 @@ def test_arrays_are_apart_unless_their_spans_meet(device):
 def test_the_recipes_are_bounded(cpu_handle):
     for size in range(1, _operation.MAX_RECIPES + 10):
         F.softmax(cydnn.zeros(size), 0)
-    assert _softmax._SOFTMAX.prepared.cache_info().currsize == _operation.MAX_RECIPES
+    assert len(_softmax._SOFTMAX.prepared) == _operation.MAX_RECIPES
 
 
 def test_threads_share_the_recipes(calls, rng):

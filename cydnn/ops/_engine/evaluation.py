@@ -11,6 +11,7 @@ from cydnn.ops._engine.symbols import BOOL, REAL, WHOLE, Symbol
 from cydnn.ops._engine.trace import Slot, Trace
 from cydnn.reference import formulas
 from cydnn.runtime import devices, faults
+from cydnn.runtime.dtypes import as_dtype
 from cydnn.runtime.layouts import Layout
 
 Array = np.ndarray[Any, Any]
@@ -55,6 +56,8 @@ class Evaluation:
                 return self._within(*np.broadcast_arrays(*args))
             case "fraction":
                 return formulas.fraction(args[0], np.finfo(trace.real).nmant + 1)
+            case "converted":
+                return args[0].astype(as_dtype(n))
             case "scatter" | "wide":
                 return args[0]
         return formulas.FUNCTIONS[symbol.op](*args)

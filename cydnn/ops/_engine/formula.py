@@ -3,10 +3,13 @@
 from __future__ import annotations
 
 import inspect
+import sys
 from collections.abc import Callable
+from contextlib import suppress
 from functools import partial, update_wrapper
 from itertools import zip_longest
-from typing import Any
+from operator import attrgetter
+from typing import Any, Self
 
 import numpy as np
 
@@ -20,7 +23,7 @@ from cydnn.ops._engine.trace import Trace
 from cydnn.runtime import devices
 from cydnn.runtime.arrays import array_at
 from cydnn.runtime.errors import ArgumentError, ArgumentTypeError
-from cydnn.runtime.layouts import Layout, as_ints
+from cydnn.runtime.layouts import Layout
 
 _OPTIONS = {"out", "handle", "axis", "keepdims", "dtype"}
 # Where all results have 16 bits, division and roots may be wrong in the last of their 24.
@@ -45,6 +48,8 @@ class Formula(FormulaCall):
     `keepdims`. Real results have the type of the argument `follows` if given, else the arrays' widest,
     leaving out those that serve only as conditions.
     """
+
+    _casts_first = False  # whether `dtype` converts the first argument, as well as the results
 
     def __init__(
         self, function: Callable[..., Any], *, name: str = "", follows: int | None = None
@@ -74,6 +79,21 @@ class Formula(FormulaCall):
     def __repr__(self) -> str:
         return f"<Formula {self._name}({', '.join(self._names)})>"
 
+    def __copy__(self) -> Self:
+        return self
+
+    def __deepcopy__(self, memo: dict[int, Any]) -> Self:
+        return self
+
+    def __reduce__(self) -> str | tuple[Any, ...]:
+        """As a function is pickled, by its name; or if it has none, as the function that it wraps."""
+        module = sys.modules.get(self.__module__)
+        for name in getattr(self, "__qualname__", ""), *getattr(module, "__dict__", ()):
+            with suppress(AttributeError):
+                if attrgetter(name)(module) is self:
+                    return name
+        return partial(type(self), name=self._name, follows=self._follows), (self._function,)
+
     def _bind(self, args: tuple[Any, ...], keywords: dict[str, Any]) -> tuple[Any, ...]:
         try:
             bound = self._signature.bind(*args, **keywords)
@@ -90,24 +110,15 @@ class Formula(FormulaCall):
             *(x if type(x) in (*settings, symbols.Symbol) else symbols.lift(x) for x in args)
         )
 
-    def _hashable(self, key: tuple[Any, ...]) -> tuple[Any, ...]:
-        axis, keepdims, dtype = key[-1] or _NO_OPTIONS
-        key = *key[:-1], (axis if axis is None else as_ints(axis, "axis"), bool(keepdims), dtype)
-        try:
-            hash(key)
-        except TypeError as error:
-            raise ArgumentTypeError(f"{self._name}: an argument is of an {error}") from None
-        return key
-
-    def _plan(self, key: tuple[Any, ...], device: int) -> FormulaPlan:
-        seen = [mark if isinstance(mark, (tuple, type)) else Role(mark.layout) for mark in key[:-1]]
+    def _plan(self, key: tuple[Any, ...], passed: tuple[Any, ...], device: int) -> FormulaPlan:
+        seen = list(map(_as_traced, key[:-1], passed))
         options = key[-1] or _NO_OPTIONS
         arguments, outs = seen[: len(self._names)], seen[len(self._names) :]
         if not all(isinstance(out, Role) or out == (None,) for out in outs):
             raise ArgumentTypeError("out must be an array on the device, or a tuple of them")
         given = [out if isinstance(out, Role) else None for out in outs]
         try:
-            trace = Trace(self._function, arguments, given, options, self._follows)
+            trace = Trace(self._function, arguments, given, options, self._follows, self._casts_first)
         except ArgumentTypeError:
             raise
         except (TypeError, AttributeError) as error:
@@ -170,6 +181,19 @@ class Formula(FormulaCall):
 
 
 _COPY = Formula(lambda x: x, name="copy")
+
+
+def casts_first(formula: Formula) -> Formula:
+    """Have `dtype` convert the input before anything is computed, as PyTorch's reductions do."""
+    formula._casts_first = True
+    return formula
+
+
+def _as_traced(mark: Any, argument: Any) -> Any:
+    """What `Trace` takes for an argument that has this mark in a plan's key."""
+    if isinstance(mark, (Role, type)):
+        return mark
+    return (argument,) if isinstance(mark, tuple) else Role(mark.layout)
 
 
 def _reach(role: Role) -> tuple[int, int]:

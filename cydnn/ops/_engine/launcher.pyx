@@ -8,6 +8,7 @@ from cpython.tuple cimport PyTuple_New, PyTuple_SET_ITEM
 from libc.stdint cimport int64_t
 
 from cydnn._calls.handles cimport HandleBase
+from cydnn._calls.keys cimport key_of
 from cydnn._calls.operands cimport new_result, read_operands
 from cydnn.runtime.arrays cimport DeviceArray
 from cydnn.runtime.driver cimport CPU, api, check
@@ -24,8 +25,9 @@ from cydnn._calls import marshal
 from cydnn.ops._engine.parts import Part
 from cydnn.ops._engine.symbols import Symbol, is_tracing
 from cydnn.runtime import compiler, faults
-from cydnn.runtime.errors import ArgumentError, Error, RangeError
+from cydnn.runtime.errors import ArgumentError, ArgumentTypeError, Error, RangeError
 from cydnn.runtime.launch import locate
+from cydnn.runtime.layouts import as_ints
 
 cdef enum:
     MAX_ARRAYS = 16
@@ -91,7 +93,6 @@ cdef class Program:
     cdef long long reporter
     cdef int device
     cdef void* function
-    cdef void* faults
 
     def __init__(self, source: str, geometry: bytes, grids: Sequence[int],
                  reference: Callable[..., object], *, options: Any = (), scratch: Any = None,
@@ -125,12 +126,14 @@ cdef class Program:
             return work.end()
         if self.device != work.device:
             self.load(work.device)
-        function, arguments.faults, arguments.reporter = self.function, self.faults, self.reporter
+        function, arguments.reporter = self.function, self.reporter
         if self.scratch is not None:
             arguments.scratch = work.take(new_result(work.handle, self.scratch), True).data
         if work.dry:
             return 0
         work.settle()
+        if self.reporter:
+            arguments.faults = <void*> <size_t> faults.address(work.device, work.capturing)
         if work.device == CPU:
             on_reference(self, (<char*> arguments)[:sizeof(Arguments)],
                          [<size_t> arguments.arrays[at] for at in range(count)],
@@ -144,16 +147,17 @@ cdef class Program:
                 check(status, "cuLaunchKernel")
                 arguments.stage += 1
         work.end()
-        if self.reporter and not work.capturing:
+        if self.reporter and not work.capturing and (<long long*> arguments.faults)[0]:
             faults.check(work.device)
         return 0
 
     cdef int load(self, int device) except -1:
-        cdef size_t record = faults.address(device) if self.reporter else 0
         cdef size_t function = 0
+        if self.reporter:
+            faults.address(device)  # the first one allocates, which a capture would not allow
         if device != CPU:
             function = compiler.kernel(self.source, "run", device, self.options)
-        self.function, self.faults, self.device = <void*> function, <void*> record, device
+        self.function, self.device = <void*> function, device
         return 0
 
 
@@ -225,7 +229,9 @@ cdef class FormulaCall:
             self._check(args)
         if axis is None and keepdims is False and dtype is None:
             return self.run(args, out, handle, None, True)
-        return self.run(args, out, handle, (axis, keepdims, dtype), True)
+        if not is_plain_axis(axis):
+            axis = as_ints(axis, f"{self._name}: axis")
+        return self.run(args, out, handle, (axis, bool(keepdims), dtype), True)
 
     cdef object run(self, tuple args, object out, object handle, tuple options, bint suspicious):
         """A plan's key has a mark for each argument and output, and then the options if any."""
@@ -255,19 +261,20 @@ cdef class FormulaCall:
                 put(key, at, type(arg))
             elif type(arg) is PART:
                 put(key, at, arg.key)
+            elif type(arg) is tuple:
+                put(key, at, (key_of(arg),))
             else:
                 put(key, at, found[at + 1] if is_slot(arg) else (arg,))
         put(key, len(given), options)
         try:
             plan = self.plans.get(key)
-        except TypeError:
-            key = self._hashable(key)
-            plan = self.plans.get(key)
+        except TypeError as error:
+            raise ArgumentTypeError(f"{self._name}: an argument is of an {error}") from None
         try:
             if plan is None:
                 if len(self.plans) >= MAX_PLANS:
                     self.plans.clear()
-                plan = self.plans[key] = self._plan(key, found[0].stream._ordinal)
+                plan = self.plans[key] = self._plan(key, given, found[0].stream._ordinal)
             if not (outs and suspicious and collides(plan, args, outs)):
                 return self.launch(plan, found[0], args, outs)
             args = self._separated(args, outs, found[0])
@@ -312,6 +319,15 @@ cdef inline bint is_slot(object arg) noexcept:
     kind = type(arg)
     return not (
         arg is None or kind is float or kind is int or kind is str or kind is bool or kind is tuple)
+
+
+cdef bint is_plain_axis(object axis) noexcept:
+    if type(axis) is not tuple:
+        return axis is None or type(axis) is int
+    for item in <tuple> axis:
+        if type(item) is not int:
+            return False
+    return True
 
 
 cdef size_t add_slot(Work work, int at, object array, str name, bint write) except? 1:

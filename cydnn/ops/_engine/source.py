@@ -157,6 +157,8 @@ class Writer:
                 return f"{self.names[x]}_total[v]"
             case "exp" if x.args[0].op == "subtract" and x.args[0].args[1].detail == "max":
                 return f"exp_of_gap({args[0]})"
+            case "converted":
+                return f"converted<{C_TYPES[n]}>({args[0]})"
             case "wide":
                 return args[0]
         return PRIMITIVES[x.op].code.format(*args)

@@ -145,6 +145,12 @@ def cast(value: Any, kind: str) -> Symbol:
     return symbol if symbol.kind == kind else Symbol(f"as_{kind.lower()}", kind, [symbol])
 
 
+def converted(value: Any, dtype: np.dtype[Any]) -> Symbol:
+    """The value as an array of this type would hold it: rounded, or wrapped."""
+    kind = kind_of(dtype)
+    return Symbol("converted", kind, [cast(value, kind)], dtype.name)
+
+
 def apply(name: str, *operands: Any) -> Any:
     """A primitive. Arithmetic on bools counts them as ints."""
     _, takes, gives = PRIMITIVES[name]

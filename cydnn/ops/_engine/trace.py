@@ -51,6 +51,7 @@ class Trace:
     """`arguments` are `Role`s, the types int and float for numbers, and 1-tuples of settings.
 
     Real results have the type of the argument with the index `follows`, if that is not None.
+    With `casts_first`, the first argument is converted to the `dtype` among the options, if any.
     """
 
     def __init__(
@@ -60,12 +61,13 @@ class Trace:
         outs: Sequence[Role | None],
         options: tuple[Any, bool, Any],
         follows: int | None,
+        casts_first: bool = False,
     ) -> None:
         axis, self.keepdims, dtype = options
         self.dtype = None if dtype is None else as_dtype(dtype)
         self.inputs = [x for x in arguments if isinstance(x, Role)]
         self.model: Any = None if follows is None else arguments[follows]
-        self._record(function, arguments)
+        self._record(function, arguments, self.dtype if casts_first else None)
         if outs and len(outs) != len(self.outputs):
             raise ArgumentError(f"there are {len(self.outputs)} results, and out has {len(outs)}")
         outs = outs or [None] * len(self.outputs)
@@ -92,7 +94,9 @@ class Trace:
             raise ArgumentError(f"a formula has at most {MAX_ARRAYS - 1} arrays, its results included")
         self.slots += [self._places()] * any(x.op == "place" for x in self.symbols)
 
-    def _record(self, function: Callable[..., Any], arguments: Sequence[Any]) -> None:
+    def _record(
+        self, function: Callable[..., Any], arguments: Sequence[Any], first_type: np.dtype[Any] | None
+    ) -> None:
         values, arrays, numbers = [], 0, 0
         for argument in arguments:
             if isinstance(argument, Role):
@@ -106,6 +110,8 @@ class Trace:
                 values.append(argument[0])
         if numbers > MAX_NUMBERS:
             raise ArgumentError(f"a formula takes at most {MAX_NUMBERS} numbers, not {numbers}")
+        if first_type is not None:
+            values[0] = symbols.converted(values[0], first_type)
         with symbols.tracing():
             returned = function(*values)
         self.several = isinstance(returned, (tuple, list))

@@ -49,6 +49,13 @@ INLINE bool within(const Arguments& a, Whole index, Whole low, Whole high, bool 
     return counts && inside;
 }
 
+template <typename T, typename U>
+INLINE U converted(U x) {
+    T held;
+    narrow(held, x);
+    return U(widen(held));
+}
+
 template <typename T>
 INLINE auto shifted(const void* array, Offset at, Whole by, bool valid) {
     return valid ? widen(static_cast<const T*>(array)[at + by]) : 0;

@@ -1,0 +1,1 @@
+cdef object key_of(object setting)

@@ -138,7 +138,8 @@ def _flat(tensor: Any) -> TensorDescriptor:
     return TensorDescriptor((1, 1, 1, tensor.layout.size), tensor.data_type)
 
 
-cdef bint is_on_device(object array) except -1:
+def is_on_device(array: Any) -> bool:
+    """Whether labels are an array on the device, and not ints on the host."""
     if isinstance(array, (DeviceArray, int)):
         return True
     if hasattr(array, "__dlpack_device__"):

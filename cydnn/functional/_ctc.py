@@ -10,6 +10,8 @@ from cydnn import ops
 from cydnn._calls.families.ctc import ALGORITHM, LONGEST_LABEL, check_range
 from cydnn._calls.operands import result, spec
 from cydnn._public import CTCLossDescriptor
+from cydnn.descriptors.ctc import is_on_device
+from cydnn.functional import _empty_targets
 from cydnn.functional._layouts import tensor
 from cydnn.functional._operation import Operation, Recipe, Through, on_host
 from cydnn.ops._engine.parts import Part
@@ -27,6 +29,7 @@ class _Texts(NamedTuple):
 
     labels: tuple[Any, Any, Any]
     longest: int
+    lengths: Any = None  # of the targets and the inputs, on the device, if a target may be empty
     shares: Any = None  # of the mean
     penalties: Any = None  # infinity where no path spells the target, for which cuDNN gives 0
 
@@ -56,23 +59,24 @@ class _Loss:
         self.costs = spec(Layout.packed(dtype, (self.count,)))
         self.x_desc = tensor((self.steps, self.count, self.symbols), dtype)
         self.losses = {
-            algo: CTCLossDescriptor(max_label_length=most if longest is None else longest)
+            algo: CTCLossDescriptor(max_label_length=most if longest is None else longest or 1)
             for algo, most in LONGEST_LABEL.items()
         }
 
     def read(self, handle: Any, targets: Any, input_lengths: Any, target_lengths: Any) -> _Texts:
-        if self.longest is not None:
-            return _Texts((targets, target_lengths, input_lengths), self.longest)
+        if self.longest is not None and is_on_device(targets):
+            both = target_lengths, input_lengths
+            labels = _empty_targets.with_stand_ins(
+                handle, targets, *both, self.count, self.longest or 1
+            )
+            return _Texts((*labels, input_lengths), self.longest, both)
         if handle.stream.is_capturing:
             raise StateError(
                 "a graph can only capture targets that stay on the device; pass them and the lengths "
                 "as int32 arrays there, with max_target_length"
             )
         steps = self._lengths(handle, input_lengths, "input_lengths", 0, self.steps)
-        why = ": cuDNN gives an empty target a wrong loss"
-        sizes = self._lengths(
-            handle, target_lengths, "target_lengths", 1, LONGEST_LABEL[_ANY_ORDER], why
-        )
+        sizes = self._lengths(handle, target_lengths, "target_lengths", 0, LONGEST_LABEL[_ANY_ORDER])
         given = on_host(handle, targets, "targets")
         if given.ndim == 2 and len(given) == self.count and given.shape[1] >= sizes.max():
             given = given[np.arange(given.shape[1]) < sizes[:, None]]
@@ -87,18 +91,23 @@ class _Loss:
         labels = (given - self.blank) % self.symbols
         needed = [least_steps(label.tolist()) for label in np.split(labels, sizes.cumsum()[:-1])]
         unreachable = (steps < needed) & (not self.zero_infinity)
+        lengths, counted = None, np.maximum(sizes, 1)
+        if not sizes.all():
+            labels = np.insert(labels, sizes.cumsum()[sizes == 0], _empty_targets.STAND_IN)
+            lengths = [to_device(values, np.int32, stream=handle.stream) for values in (sizes, steps)]
         return _Texts(
-            (labels.tolist(), sizes.tolist(), steps.tolist()),
+            (labels.tolist(), counted.tolist(), steps.tolist()),
             sizes.max(),
-            1 / (sizes * self.count) if self.reduction == "mean" else None,
+            lengths,
+            1 / (counted * self.count) if self.reduction == "mean" else None,
             np.where(unreachable, np.inf, 0) if unreachable.any() else None,
         )
 
-    def _lengths(self, handle: Any, values: Any, name: str, low: int, high: int, why: str = "") -> Any:
+    def _lengths(self, handle: Any, values: Any, name: str, low: int, high: int) -> Any:
         lengths = on_host(handle, values, name).ravel()
         if len(lengths) != self.count:
             raise ArgumentError(f"log_probs has {self.count} sequences, and {name} {len(lengths)}")
-        check_range(name, lengths.tolist(), low, high, why)
+        check_range(name, lengths.tolist(), low, high)
         return lengths
 
     def _rotate(self, handle: Any, to: Any, source: Any, first: int) -> Any:
@@ -120,7 +129,10 @@ class _Loss:
             gradient = None if dx is None else result(handle, self.scores)
         algo = _DETERMINISTIC if texts.longest <= LONGEST_LABEL[_DETERMINISTIC] else _ANY_ORDER
         outputs = costs, None if dx is None else self.x_desc, gradient
-        self.losses[algo].loss(handle, self.x_desc, x, *texts.labels, *outputs, algo=algo)
+        if self.symbols > 1:  # the blank alone spells only empty targets
+            self.losses[algo].loss(handle, self.x_desc, x, *texts.labels, *outputs, algo=algo)
+        if texts.lengths is not None:
+            _empty_targets.correct(handle, x, texts.lengths, costs, gradient, bool(self.zero_infinity))
         if gradient is not dx:
             self._rotate(handle, dx, gradient, self.symbols - self.blank)
         if texts.shares is not None:
@@ -174,12 +186,12 @@ def ctc_loss(
 
     Scores serve as well, since the softmax is taken. `targets` is (N, longest), or one after another.
     It and the lengths are ints on the host or the device, and are checked on the host. "mean" divides
-    each loss by its target's length, and then averages. A target that its input is too short for has
-    a loss of infinity, or with `zero_infinity` of 0, and a gradient of 0.
+    each loss by its target's length, or by 1 if that is 0, and then averages. A target that its input
+    is too short for has a loss of infinity, or with `zero_infinity` of 0, and a gradient of 0.
 
-    With `max_target_length`, the three are int32 arrays (the targets one after another) that stay on
-    the device unchecked, so a graph can capture the call. `return_grad` gives (loss, the gradient of
-    its sum by log_probs), for the price of the gradient alone.
+    With `max_target_length`, the three are int32 arrays that stay on the device unchecked, so a graph
+    can capture the call. `return_grad` gives (loss, the gradient of its sum by log_probs), for the
+    price of the gradient alone.
     """
     settings = return_grad, blank, reduction, zero_infinity, max_target_length
     results = _FORWARD(handle, out, (log_probs,), settings, (targets, input_lengths, target_lengths))

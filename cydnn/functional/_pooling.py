@@ -9,7 +9,8 @@ from cydnn._calls.families.pooling import Pooling, check_padding, check_settings
 from cydnn._public import PoolingDescriptor
 from cydnn.functional._layouts import Images
 from cydnn.functional._operation import Operation, Recipe
-from cydnn.ops._engine.parts import Part
+from cydnn.ops._engine.parts import Part, Role
+from cydnn.ops._pooling import maxima
 from cydnn.runtime.layouts import Layout, as_ints
 
 
@@ -24,7 +25,8 @@ class _Geometry:
         stride = images.each_axis(
             "stride", as_ints(() if stride is None else stride, "stride") or window
         )
-        self.batched, self.settings = images.batched, (window, stride, padding, 1, bool(ceil))
+        self.batched, self.format = images.batched, images.format
+        self.settings, self.ceil = (window, stride, padding), bool(ceil)
         pooling = Pooling.of(window, padding, stride, mode, True, ndim)
         check_settings(pooling.mode, pooling.nan_option, window, stride)
         check_padding(padding)
@@ -40,9 +42,21 @@ class _Geometry:
         self.pool.forward(handle, self.x_desc, x, self.y_desc, y)
 
 
-def _forward(x: Layout, *settings: Any) -> Recipe:
+def _average_forward(x: Layout, *settings: Any) -> Recipe:
     g = _Geometry(x, *settings)
     return Recipe(g.forward, [g.x], [g.y])
+
+
+def _max_forward(x: Layout, *settings: Any) -> Recipe:
+    """By a kernel of ours, since cuDNN's maximum is never below the lowest finite number."""
+    g = _Geometry(x, *settings)
+    batch = Layout.packed(x.dtype, x.shape if g.batched else (1, *x.shape), g.format)
+    program, x_role, y_role = maxima(batch, g.format, *g.settings, g.ceil), Role(g.x), Role(g.y)
+
+    def run(handle: Any, x: Any, y: Any) -> None:
+        program.run(handle, [Part(x, x_role)], [Part(y, y_role)])
+
+    return Recipe(run, [g.x], [g.y])
 
 
 def _max_backward(x: Layout, dy: Layout, *settings: Any) -> Recipe:
@@ -50,7 +64,7 @@ def _max_backward(x: Layout, dy: Layout, *settings: Any) -> Recipe:
 
     def run(handle: Any, *arrays: Any) -> None:
         x, dy, dx = arrays if g.batched else (Part.of(array, "")[None, ...] for array in arrays)
-        ops.max_pool_backward(dy, x, *g.settings, out=dx, handle=handle)
+        ops.max_pool_backward(dy, x, *g.settings, ceil_mode=g.ceil, out=dx, handle=handle)
 
     return Recipe(run, [g.x, g.y], [g.x])
 
@@ -68,8 +82,8 @@ def _average(count_include_pad: bool) -> str:
     return "average" if count_include_pad else "average_exclude_padding"
 
 
-_MAX = Operation("max_pool", _forward, "input")
-_AVERAGE = Operation("avg_pool", _forward, "input")
+_MAX = Operation("max_pool", _max_forward, "input")
+_AVERAGE = Operation("avg_pool", _average_forward, "input")
 _MAX_BACKWARD = Operation("max_pool_backward", _max_backward, "input grad_output")
 _AVERAGE_BACKWARD = Operation("avg_pool_backward", _average_backward, "input grad_output")
 

@@ -12,7 +12,7 @@ import numpy as np
 from cydnn.ops._arrays import begin, check_kind, check_shape, format_of, named, new, sums_type, target
 from cydnn.ops._engine import packing
 from cydnn.ops._engine.launcher import Program
-from cydnn.ops._engine.parts import Part
+from cydnn.ops._engine.parts import Part, Role
 from cydnn.ops._engine.symbols import REAL, WHOLE
 from cydnn.ops._indexing import Indexed
 from cydnn.ops._movement import assign, dense, is_aligned, writing
@@ -26,9 +26,14 @@ from cydnn.runtime.layouts import Ints, Layout, as_ints
 
 @lru_cache(512)
 def _program(
-    x: Layout, format: str, w: Windows, choice: np.dtype[Any], backward: bool, aligned: bool
+    x: Layout, format: str, w: Windows, choice: np.dtype[Any] | None, backward: bool, aligned: bool
 ) -> Program:
-    """A choice of int64 is a position in the image, and any other one in the window."""
+    """A choice of int64 is a position in the image, and any other one in the window.
+
+    The forward pass gives the maxima with positions; or with no type of choice, the maxima alone.
+    """
+    chooses = choice is not None
+    choice = np.dtype(np.uint8) if choice is None else choice
     (images, channels), flat, positions = x.shape[:2], 3 - len(w.sizes), choice == np.int64
     y, chosen = (Layout.packed(t, (images, channels, *w.counts), format) for t in (x.dtype, choice))
     most = 4 if format == "NCHW" else min(packing.VECTOR_BYTES // x.dtype.itemsize, 8) if aligned else 1
@@ -43,6 +48,8 @@ def _program(
         "FLAT": flat,
         "CHANNELS_LAST": format == "NHWC",
         "POSITIONS": bool(positions),
+        "CHOICES": chooses,
+        "VALUES": bool(positions or not chooses),
         "BACKWARD": backward,
         "ROUGH": False,
         **{name: (1,) * flat + getattr(w, name) for name in ("window", "stride", "dilation")},
@@ -52,17 +59,19 @@ def _program(
     geometry = w.window, w.stride, w.padding, w.dilation
 
     def in_numpy(addresses: Sequence[int], numbers: Any) -> None:
-        choices = chosen.at(addresses[1])
         if backward:
+            choices = chosen.at(addresses[1])
             places = choices if positions else reference.positions(choices, w.sizes, *geometry)
             if (wrong := places[(places < 0) | (places >= math.prod(w.sizes))]).size:
                 faults.record(devices.CPU, "max_pool_backward", wrong[0], math.prod(w.sizes))
             x.at(addresses[2])[...] = reference.backward(y.at(addresses[0]), places, w.sizes)
             return
         values, taps = reference.choose(x.at(addresses[0]), w.counts, *geometry)
-        choices[...] = reference.positions(taps, w.sizes, *geometry) if positions else taps
-        if positions:
-            y.at(addresses[2])[...] = values
+        if chooses:
+            places = reference.positions(taps, w.sizes, *geometry) if positions else taps
+            chosen.at(addresses[1])[...] = places
+        if positions or not chooses:
+            y.at(addresses[-1])[...] = values
 
     return Program(
         packing.source(
@@ -121,6 +130,13 @@ def _windows(x: Part, window: Any, stride: Any, padding: Any, dilation: Any, cei
     ):
         raise ArgumentError("a window, and each spatial axis, must have fewer than 2^30 cells")
     return w
+
+
+def maxima(x: Layout, format: str, window: Ints, stride: Ints, padding: Ints, ceil: bool) -> Program:
+    """The program that writes each window's maximum, for dense and aligned arrays in `format`."""
+    return _program(
+        x, format, _windows(Part(None, Role(x)), window, stride, padding, 1, ceil), None, False, True
+    )
 
 
 def max_pool_with_indices(

@@ -49,6 +49,44 @@ def test_targets_can_stay_on_the_device(device, rng):
     agree(loss, theirs(tx, *texts, 0, "sum"), 1e-6)
 
 
+@pytest.mark.parametrize("blank", [0, 2])
+@pytest.mark.parametrize("reduction", ["none", "mean"])
+@pytest.mark.parametrize("sizes", [[0, 2, 0, 0, 1, 0], [3, 0, 0, 0, 0, 2], [0] * 6])
+def test_empty_targets_have_pytorchs_loss_and_gradient(device, rng, sizes, reduction, blank):
+    (x, tx), targets = random(rng, (9, 6, 6)), JOINED[: sum(sizes)]
+    rest = targets, [9, 6, 0, 1, 8, 4], sizes, blank, reduction
+    expected = theirs(tx, *rest)
+    loss = F.ctc_loss(x, *rest)
+    agree(loss, expected, 1e-6)
+    dloss, dx = gradients(rng, expected, loss, tx)
+    agree(F.ctc_loss_backward(dloss, x, *rest), dx, 1e-6)
+
+
+@pytest.mark.parametrize(("dtype", "tolerance"), [("float32", 1e-4), ("float64", 1e-6)])
+@pytest.mark.parametrize("padded", [False, True])
+@pytest.mark.parametrize("sizes", [[0, 2, 1], [4, 0, 1], [4, 2, 0], [0, 0, 0]])
+def test_empty_targets_can_stay_on_the_device(device, rng, sizes, padded, dtype, tolerance):
+    (x, tx), joined = random(rng, (9, 3, 6), dtype), TARGETS[np.arange(4) < np.c_[sizes]]
+    texts = [cydnn.to_device(text, "int32") for text in (TARGETS if padded else joined, STEPS, sizes)]
+    loss, dx = F.ctc_loss(x, *texts, 0, "none", True, max_target_length=max(sizes), return_grad=True)
+    expected = theirs(tx, joined, STEPS, sizes, 0, "none")
+    agree(loss, expected, tolerance)
+    agree(dx, torch.autograd.grad(expected.sum(), tx)[0], tolerance)
+
+
+@pytest.mark.parametrize("zero_infinity", [False, True])
+def test_an_empty_target_is_impossible_where_the_blank_is(device, zero_infinity):
+    x = cydnn.to_device([[0, 0], [-np.inf, 0]], "float32")
+    loss, dx = F.ctc_loss(x, [], 2, 0, 0, "sum", zero_infinity, return_grad=True)
+    assert loss.to_host() == (0 if zero_infinity else np.inf)
+    assert not dx.to_host().any()
+
+
+def test_the_blank_alone_spells_empty_targets_for_certain(device):
+    loss, dx = F.ctc_loss(cydnn.zeros((3, 2, 1)), [], [3, 2], [0, 0], return_grad=True)
+    assert loss.to_host() == 0 and not dx.to_host().any()
+
+
 @pytest.mark.parametrize(
     ("changed", "words"),
     [
@@ -58,7 +96,7 @@ def test_targets_can_stay_on_the_device(device, rng):
         ({"blank": 3}, "holds the blank"),
         ({"input_lengths": [10, 6, 8]}, "input_lengths at 0 is 10"),
         ({"target_lengths": [4, 3]}, "3 sequences, and target_lengths 2"),
-        ({"target_lengths": [4, 3, 0]}, "empty target"),
+        ({"target_lengths": [4, 4, -1]}, "target_lengths at 2 is -1"),
         ({"reduction": "max"}, "reduction must be"),
         ({"max_target_length": 4}, "zero_infinity=True"),
     ],

@@ -128,3 +128,16 @@ def test_wrong_settings_are_named(device, function, arguments, words):
         function(cydnn.zeros((2, 4, 6, 6)), *arguments)
     assert words in str(caught.value)
     assert str(caught.value).count(f"{function.__name__}:") == 1
+
+
+@pytest.mark.parametrize("dtype", FLOATS)
+@pytest.mark.parametrize("format", ["NCHW", "NHWC"])
+@pytest.mark.parametrize("padding", [0, 1])
+def test_a_maximum_may_be_minus_infinity_or_the_lowest_number(device, rng, padding, format, dtype):
+    values = np.full((2, 8, 6, 6), -np.inf)
+    values[0, :, 3, 2], values[1, :, 1, 4] = torch.finfo(getattr(torch, dtype)).min, 1
+    x, tx = twins(values, dtype, format)
+    y, expected = F.max_pool(x, 2, 2, padding), torch.nn.functional.max_pool2d(tx, 2, 2, padding)
+    np.testing.assert_array_equal(y.to_host().astype(float), expected.detach())
+    dy, dx = gradients(rng, expected, y, tx)
+    agree(F.max_pool_backward(dy, x, 2, 2, padding), dx)

@@ -3,7 +3,7 @@
 // neighbouring pixels of x move in one instruction.
 //
 // A Choice is the position in x's image if POSITIONS, and else the smaller position in the window.
-// Forward, the arrays are x, the choices, and y if POSITIONS. Backward: dy, the choices and dx.
+// Forward, the arrays are x, the choices if CHOICES, and y if VALUES. Backward: dy, the choices and dx.
 
 struct Geometry {
     Whole threads, channels, x_pixels, y_pixels;
@@ -93,8 +93,8 @@ INLINE void choose(const Arguments& a, const Geometry& g) {
     Pack<Choice> choices;
     Pack<Element> y;
     UNROLLED for (int v = 0; v < V; ++v) choices.of[v] = choice[v], narrow(y.of[v], best[v]);
-    store<SPACING>(a.arrays[1], at, g.y_pixels, choices);
-    if (POSITIONS) store<SPACING>(a.arrays[2], at, g.y_pixels, y);
+    if (CHOICES) store<SPACING>(a.arrays[1], at, g.y_pixels, choices);
+    if (VALUES) store<SPACING>(a.arrays[CHOICES ? 2 : 1], at, g.y_pixels, y);
 }
 
 // Backward, a thread has a box of pixels as large as the stride. They share their windows, and each

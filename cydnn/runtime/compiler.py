@@ -40,8 +40,12 @@ def _disk(folder: str) -> Any:
 
 def cache_folder() -> str:
     """Where compiled kernels are kept; empty if they are not."""
-    home = os.environ.get("XDG_CACHE_HOME") or os.path.expanduser("~/.cache")
-    return os.environ.get("CYDNN_KERNEL_CACHE", os.path.join(home, "cydnn", "kernels"))
+    named = os.environ.get("CYDNN_KERNEL_CACHE")
+    if named is None:
+        home = os.environ.get("XDG_CACHE_HOME") or os.path.expanduser("~/.cache")
+        return os.path.join(home, "cydnn", "kernels")
+    # The cache deletes old files in its folder, whoever wrote them, so it gets one of its own.
+    return named and os.path.join(named, "cydnn-kernels")
 
 
 def compile_source(

@@ -122,3 +122,14 @@ def test_a_compile_error_gives_the_line_and_is_not_kept(folder, compiles):
         ):
             compiler.compile_source("\n__global__ void put() { y = 1; }", "put", (8, 0))
     assert len(compiles) == 2
+
+
+def test_the_users_own_files_in_a_named_folder_stay(folder, monkeypatch):
+    monkeypatch.setattr(compiler, "CACHE_BYTES", 1 << 16)  # which these files exceed
+    mine = [folder / "tmp" / "checkpoint.pt", folder / "entries" / "01" / "diary", folder / "notes"]
+    for path in mine:
+        path.parent.mkdir(parents=True, exist_ok=True)
+        path.write_bytes(bytes(1 << 17))
+        os.utime(path, (0, 0))
+    compiler.compile_source(*REQUEST)
+    assert set(files(folder)) > set(mine)

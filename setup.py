@@ -13,7 +13,7 @@ JOBS = min(len(os.sched_getaffinity(0)), 16)
 # The modules that every call runs through. The rest only pass arguments on, and compile in half
 # the time with less optimisation.
 HOT = {
-    *("call", "extents", "launch", "foreign", "memory", "driver", "keys"),
+    *("call", "extents", "launch", "foreign", "tensors", "memory", "driver", "keys"),
     *("kept", "execution", "convolve", "operands", "launcher", "dispatch", "companion", "product"),
 }
 

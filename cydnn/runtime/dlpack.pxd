@@ -5,8 +5,10 @@ from libc.stdint cimport int32_t, int64_t, uint8_t, uint16_t, uint32_t, uint64_t
 cdef enum:
     DL_CPU = 1
     DL_CUDA = 2
+    DL_CUDA_HOST = 3
     DL_CUDA_MANAGED = 13
     DL_READ_ONLY = 1
+    DL_IS_COPIED = 2
 
 cdef struct Tensor:
     void* data

@@ -5,9 +5,11 @@ from cpython.pycapsule cimport PyCapsule_GetPointer, PyCapsule_IsValid
 from libc.stdint cimport int64_t
 
 from cydnn.runtime.dlpack cimport (
-    DL_CUDA, DL_CUDA_MANAGED, DL_READ_ONLY, ExchangeTable, Managed, Tensor, Versioned)
+    DL_CPU, DL_CUDA, DL_CUDA_HOST, DL_CUDA_MANAGED, DL_IS_COPIED, DL_READ_ONLY, ExchangeTable, Managed,
+    Tensor, Versioned)
 from cydnn.runtime.driver cimport CPU
 from cydnn.runtime.memory cimport MAX_RANK, View, set_layout
+from cydnn.runtime.tensors cimport check_tensor, find_shortcut
 
 import sys
 
@@ -16,6 +18,9 @@ import numpy as np
 from cydnn.runtime import driver, dtypes
 from cydnn.runtime.errors import ArgumentError, ArgumentTypeError, CudaError, Error
 from cydnn.runtime.layouts import packed_strides
+
+cdef enum:
+    FIRST_PAGE = 4096  # nobody has memory below this address
 
 cdef enum Protocol:
     TABLE
@@ -32,7 +37,7 @@ cdef class Reader:
     cdef object cls, current_stream, last_dtype
     cdef Protocol protocol
     cdef ExchangeTable* table
-    cdef bint immutable
+    cdef bint immutable, is_torch
     cdef int last_code
 
 
@@ -51,12 +56,15 @@ cdef Reader reader_for(object array):
     cupy, torch = sys.modules.get("cupy"), sys.modules.get("torch")
     if isinstance(array, (np.ndarray, np.generic)):
         raise ArgumentTypeError("a NumPy array is in host memory; copy it with cydnn.to_device()")
+    reader.is_torch = torch is not None and isinstance(array, torch.Tensor)
+    if reader.is_torch:
+        find_shortcut(torch)
     if reader.table != NULL and reader.table.borrow != NULL:
         reader.protocol = TABLE
     elif cupy is not None and isinstance(array, cupy.ndarray):
         # Its attributes are quicker to read than a capsule, and it tells its current stream.
         reader.protocol, reader.current_stream = CUPY, cupy.cuda.get_current_stream
-    elif torch is not None and isinstance(array, torch.Tensor):  # a version with no table
+    elif reader.is_torch:  # a version with no table
         reader.protocol, reader.current_stream = TORCH, torch.cuda.current_stream
     elif hasattr(cls, "__dlpack__"):
         reader.protocol = DLPACK
@@ -87,6 +95,7 @@ cdef object read(object array, View* view, Origin* origin, object stream):
     view.readonly = reader.immutable
     if origin.reader != <void*> reader:
         origin.known, origin.stream, origin.reader, origin.device = True, NULL, <void*> reader, CPU
+    lease = None
     try:
         if reader.protocol == TABLE:
             raise_if(reader.table.borrow(<void*> array, &tensor))
@@ -100,17 +109,29 @@ cdef object read(object array, View* view, Origin* origin, object stream):
             from_torch(array, reader, view, origin)
         elif reader.protocol == DLPACK:
             origin.known = False
-            return from_capsule(array, view, stream)
+            lease = from_capsule(array, view, stream)
         else:
             from_interface(array.__cuda_array_interface__, view, origin)
-            return array
+            lease = array
+        if reader.is_torch:
+            check_tensor(array, view)
     except Error:
         raise
     except Exception as error:
         cause = (str(error).splitlines() or [type(error).__name__])[0]
         raise ArgumentTypeError(
             f"this {type(array).__name__} does not expose its memory: {cause}") from error
-    return None
+    if <size_t> view.data < FIRST_PAGE and not is_empty(view):
+        raise ArgumentTypeError("the array has no memory behind it")
+    return lease
+
+
+cdef bint is_empty(View* view) noexcept:
+    cdef int axis
+    for axis in range(view.ndim):
+        if view.shape[axis] == 0:
+            return True
+    return False
 
 
 cdef inline bint must_ask(Origin* origin, View* view) noexcept:
@@ -138,7 +159,13 @@ cdef int from_tensor(Tensor* tensor, View* view) except -1:
         raise ArgumentTypeError("packed elements are not supported; view the array as uint8")
     set_rank(view, tensor.ndim)
     view.data = <char*> tensor.data + tensor.byte_offset
-    view.device = tensor.device_id if tensor.device_type in (DL_CUDA, DL_CUDA_MANAGED) else CPU
+    if tensor.device_type in (DL_CUDA, DL_CUDA_MANAGED):
+        view.device = tensor.device_id
+    elif tensor.device_type in (DL_CPU, DL_CUDA_HOST):
+        view.device = CPU
+    else:
+        raise ArgumentTypeError(f"the array is neither on the host nor on an NVIDIA GPU: its DLPack "
+                                f"device type is {tensor.device_type}")
     view.dtype = tensor.code << 8 | tensor.bits
     view.itemsize = tensor.bits >> 3
     for axis in range(view.ndim - 1, -1, -1):
@@ -179,8 +206,6 @@ cdef int from_cupy(object array, Reader reader, View* view, Origin* origin) exce
 cdef int from_torch(object array, Reader reader, View* view, Origin* origin) except -1:
     set_layout(view, (dtypes.as_dtype(array.dtype), array.shape, array.stride()))
     view.data = <char*> <size_t> array.data_ptr()
-    if view.data == NULL and array.numel():
-        raise ArgumentTypeError("the array has no memory behind it")
     view.device = array.get_device() if array.is_cuda else CPU
     if must_ask(origin, view):
         origin.stream = <void*> <size_t> reader.current_stream(view.device).cuda_stream
@@ -192,17 +217,26 @@ cdef object from_capsule(object array, View* view, object stream):
     if array.__dlpack_device__()[0] not in (DL_CUDA, DL_CUDA_MANAGED):
         stream = None
     try:
-        capsule = array.__dlpack__(stream=stream, max_version=(1, 0))
-    except TypeError:
-        capsule = array.__dlpack__(stream=stream)
+        capsule = array.__dlpack__(stream=stream, max_version=(1, 0), copy=False)
+    except TypeError:  # it is older than `copy`
+        capsule = any_capsule(array, stream)
+    except (BufferError, ValueError):  # it can only give a copy, in which a write would be lost
+        capsule, view.readonly = any_capsule(array, stream), True
     # The capsule stays unconsumed, so that dropping it runs its library's deleter.
     if PyCapsule_IsValid(capsule, "dltensor_versioned"):
         versioned = <Versioned*> PyCapsule_GetPointer(capsule, "dltensor_versioned")
-        view.readonly = view.readonly or versioned.flags & DL_READ_ONLY
+        view.readonly = view.readonly or versioned.flags & (DL_READ_ONLY | DL_IS_COPIED)
         from_tensor(&versioned.tensor, view)
     else:
         from_tensor(&(<Managed*> PyCapsule_GetPointer(capsule, "dltensor")).tensor, view)
     return array, capsule
+
+
+cdef object any_capsule(object array, object stream):
+    try:
+        return array.__dlpack__(stream=stream, max_version=(1, 0))
+    except TypeError:
+        return array.__dlpack__(stream=stream)
 
 
 cdef int from_interface(object interface, View* view, Origin* origin) except -1:

@@ -30,6 +30,9 @@ cdef extern from "<pthread.h>" nogil:
 cdef void* get_stream = NULL
 cdef int forks = 0
 cdef object generated = None
+# By id, the handles that hold what another library's graph points to. We cannot see that graph end,
+# so each lives until it is closed, even if it is dropped or its thread ends.
+cdef dict in_foreign_graphs = {}
 
 
 def _after_fork() -> None:
@@ -160,6 +163,7 @@ cdef class HandleBase(Resource):
             self.queue._recording._keeps(thing)
         elif self.queue.capturing():
             self._captured[id(thing)] = thing
+            in_foreign_graphs[id(self)] = self
 
     @contextmanager
     def _locked(self) -> Iterator[None]:
@@ -201,6 +205,7 @@ cdef class HandleBase(Resource):
             self.blas = None
             self.scratch.forget(self.token)
             self._plans, self._captured, self.scratch = {}, {}, Workspace()
+            in_foreign_graphs.pop(id(self), None)
         finally:
             self.unlock()
 

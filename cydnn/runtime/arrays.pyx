@@ -6,6 +6,7 @@ from cydnn.runtime.driver cimport CPU, api, destroy
 from cydnn.runtime.memory cimport ESCAPED, OURS, Memory, allocate, set_layout
 from cydnn.runtime.streams cimport Stream, any_capture, default_stream, to_stream
 
+import numbers
 from typing import Any, NoReturn, Self
 
 import numpy as np
@@ -13,7 +14,8 @@ import numpy as np
 from cydnn.runtime import copies, devices, driver, export, memory
 from cydnn.runtime.dtypes import as_dtype
 from cydnn.runtime.errors import (
-    ArgumentError, ArgumentTypeError, ArrayIndexError, Error, ExportError, OutOfMemoryError, StateError)
+    ArgumentError, ArgumentTypeError, ArrayIndexError, Error, ExportError, OutOfMemoryError, StateError,
+    host_memory)
 from cydnn.runtime.launch import locate
 from cydnn.runtime.layouts import Layout, as_format, as_ints, as_shape, layout_of_numpy
 
@@ -81,6 +83,22 @@ cdef class DeviceArray(Memory):
         if not self.geometry.ndim:
             raise ArgumentTypeError("an array without axes has no length")
         return self.geometry.shape[0]
+
+    def __bool__(self) -> bool:
+        """The truth of the only element, which waits for it. Any other array is true as a list is."""
+        return bool(self.to_host()) if self.layout.size == 1 else self.geometry.shape[0] > 0
+
+    def __eq__(self, other: object, /) -> bool:
+        """Whether the only element is a number. An array equals no other array but itself."""
+        if not isinstance(other, (numbers.Number, np.generic)) or isinstance(other, np.flexible):
+            return NotImplemented
+        if self.layout.size != 1:
+            raise ArgumentTypeError(f"only an array of one element compares with a number, and this "
+                                    f"one is {self.shape}; compare its to_host(), or test for None")
+        return bool(self.to_host() == other)
+
+    def __hash__(self) -> int:
+        return object.__hash__(self)
 
     def __array__(self, dtype: Any = None, copy: Any = None) -> NoReturn:
         raise ArgumentTypeError("a DeviceArray is not in NumPy's memory; call its to_host()")
@@ -248,7 +266,7 @@ cdef class DeviceArray(Memory):
         if dl_device is not None and tuple(dl_device) != self.__dlpack_device__():
             raise ExportError(f"the array is on {devices.describe(self.geometry.device)}")
         return export.capsule(self.copy() if copy else self, stream,
-                              max_version is not None and max_version[0] >= 1)
+                              max_version is not None and max_version[0] >= 1, bool(copy))
 
     def __dlpack_device__(self) -> tuple[int, int]:
         return export.dlpack_device(self)
@@ -284,7 +302,8 @@ cdef object as_numpy(object source):
     if isinstance(source, np.ma.MaskedArray):
         raise ArgumentTypeError("a masked array would lose its mask; call its filled() first")
     try:
-        return np.asarray(source)
+        with host_memory():
+            return np.asarray(source)
     except Error:
         raise
     except (TypeError, ValueError, RuntimeError) as error:
@@ -305,8 +324,9 @@ cdef object staged(object source, object layout):
                                 f"convert it with astype() first")
     host = host_array(layout)
     np.copyto(host, source, casting="unsafe")
-    if whole and not np.array_equal(host, source):
-        raise ArgumentError(f"the values do not fit {layout.dtype}")
+    with host_memory():
+        if whole and not np.array_equal(host, source):
+            raise ArgumentError(f"the values do not fit {layout.dtype}")
     return host
 
 

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+from collections.abc import Iterator
+from contextlib import contextmanager
 from typing import Self
 
 
@@ -40,6 +42,17 @@ class StateError(Error, ValueError, RuntimeError):
 
 class OutOfMemoryError(Error, MemoryError):
     """Memory ran out, or a workspace reached its limit."""
+
+
+@contextmanager
+def host_memory() -> Iterator[None]:
+    """Around work in NumPy, whose `MemoryError` becomes an `OutOfMemoryError`."""
+    try:
+        yield
+    except Error:
+        raise
+    except MemoryError as error:
+        raise OutOfMemoryError(f"the host has no room: {error}") from None
 
 
 class LibraryError(Error, OSError):

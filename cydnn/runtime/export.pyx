@@ -4,20 +4,25 @@ from cpython.pycapsule cimport PyCapsule_GetPointer, PyCapsule_IsValid, PyCapsul
 from cpython.ref cimport Py_DECREF, Py_INCREF
 from libc.stdlib cimport calloc, free
 
-from cydnn.runtime.dlpack cimport DL_CPU, DL_CUDA, Managed, Tensor, Versioned
+from cydnn.runtime.dlpack cimport DL_CPU, DL_CUDA, DL_IS_COPIED, Managed, Tensor, Versioned
 from cydnn.runtime.driver cimport CPU, check, ended
 from cydnn.runtime.launch cimport Launch, launch_on
 from cydnn.runtime.memory cimport ESCAPED, LENT, Allocation, Memory, View, get_layout
-from cydnn.runtime.streams cimport default_stream, in_capture
+from cydnn.runtime.streams cimport default_stream, in_capture, stream_at
 
+import sys
 from typing import Any
 
 from cydnn.runtime import dry_runs
 from cydnn.runtime.errors import ArgumentError, ExportError, OutOfMemoryError
+from cydnn.runtime.memory import borrowers
+from cydnn.runtime.streams import release_finished
 
 cdef enum:
     UNORDERED = -1
     LEGACY = 1
+    PER_THREAD = 2
+    MAX_BORROWERS = 8
 
 
 cdef int lend(Memory array, object stream) except -1:
@@ -29,8 +34,8 @@ cdef int lend(Memory array, object stream) except -1:
         return 0
     if stream is not None and (not isinstance(stream, int) or not UNORDERED <= stream < 1 << 63):
         raise ArgumentError(f"stream must be None, -1 or the address of a stream, not {stream!r}")
-    known = stream is None or 0 <= stream <= LEGACY
-    # The default stream cannot be destroyed, so it is the only one that we may remember.
+    # The default stream stands for a thread's own too, since each waits for the other.
+    known = stream is None or 0 <= stream <= PER_THREAD
     launch = launch_on(default_stream(array.geometry.device) if known else allocation.writer)
     if launch.dry:
         raise dry_runs.refusal("lending an array")
@@ -43,6 +48,38 @@ cdef int lend(Memory array, object stream) except -1:
     launch.end()
     allocation.borrowed = allocation.borrowed or known
     allocation.reach = max(allocation.reach, LENT if known else ESCAPED)
+    if not known:
+        remember_borrowers(allocation, None if stream == UNORDERED else stream)
+    release_finished()
+    return 0
+
+
+cdef list current_streams(int device):
+    """The (address, object) of the current stream of each library that tells it."""
+    cupy, torch = sys.modules.get("cupy"), sys.modules.get("torch")
+    found = []
+    if torch is not None and torch.cuda.is_initialized():
+        stream = torch.cuda.current_stream(device)
+        found.append((stream.cuda_stream, stream))
+    if cupy is not None:
+        stream = cupy.cuda.get_current_stream(device)
+        found.append((stream.ptr, stream))
+    return found
+
+
+cdef int remember_borrowers(Allocation allocation, object told) except -1:
+    """Order later uses against the stream at the address `told`, or if None, all current ones.
+
+    A bare address will not do, since the stream could be destroyed. Its object keeps it alive.
+    """
+    cdef int device = allocation.writer._ordinal
+    if device == CPU or allocation.data == NULL:
+        return 0
+    for address, owner in current_streams(device):
+        if address > PER_THREAD and told in (None, address):
+            stream = stream_at(<void*> <size_t> address, device, owner)
+            others = [s for s in borrowers.get(<size_t> allocation.data, ()) if s is not stream]
+            borrowers[<size_t> allocation.data] = [*others, stream][-MAX_BORROWERS:]
     return 0
 
 
@@ -52,8 +89,8 @@ def dlpack_device(array: Memory) -> tuple[int, int]:
     return DL_CPU if device == CPU else DL_CUDA, max(device, 0)
 
 
-def capsule(array: Memory, stream: int | None, versioned: bool) -> object:
-    """A DLPack capsule that keeps the array alive."""
+def capsule(array: Memory, stream: int | None, versioned: bool, is_copy: bool) -> object:
+    """A DLPack capsule that keeps the array alive. `is_copy` says that nobody else has the array."""
     cdef Versioned* new
     cdef Managed* old
     if get_layout(&(<Memory?> array).geometry).reach[0] < 0:
@@ -66,6 +103,7 @@ def capsule(array: Memory, stream: int | None, versioned: bool) -> object:
     if versioned:
         new = <Versioned*> block
         new.major, new.minor, new.context, new.deleter = 1, 1, <void*> array, delete_versioned
+        new.flags = DL_IS_COPIED if is_copy else 0
         describe(array, &new.tensor)
         return PyCapsule_New(block, "dltensor_versioned", drop_unconsumed)
     old = <Managed*> block
@@ -114,6 +152,7 @@ def interface(array: Memory) -> dict[str, Any]:
     lend(memory, None)
     if memory.allocation is not None:
         memory.allocation.reach = ESCAPED  # the borrower does not tell its stream
+        remember_borrowers(memory.allocation, None)
     layout = get_layout(&memory.geometry)
     return {
         "version": 3,

@@ -4,6 +4,7 @@ cimport cython
 
 from cydnn.runtime.driver cimport CPU, api, check, destroy
 from cydnn.runtime.launch cimport Launch, launch_on
+from cydnn.runtime.memory cimport View, dense_bytes, set_layout
 from cydnn.runtime.streams cimport Stream, note_capture, to_stream
 
 from collections.abc import Iterator
@@ -12,7 +13,27 @@ from typing import Any, Self
 
 from cydnn.runtime import driver
 from cydnn.runtime.errors import Error, StateError
+from cydnn.runtime.layouts import Layout
 from cydnn.runtime.scopes import contextmanager
+
+
+@cython.final
+cdef class _Use:
+    """An array of a graph, and the memory that it had at the capture."""
+
+    cdef object array
+    cdef bint write
+    cdef View captured
+
+    cdef bint lies_in(self, View* now) noexcept:
+        """Whether that memory is still the array's. A tensor can be given another storage."""
+        cdef View* then = &self.captured
+        cdef bint same = now.itemsize == then.itemsize and now.ndim == then.ndim
+        cdef int axis
+        for axis in range(then.ndim):
+            same = same and now.shape[axis] == then.shape[axis] and (
+                now.strides[axis] == then.strides[axis])
+        return now.data == then.data and (same or dense_bytes(now) >= dense_bytes(then) >= 0)
 
 
 @cython.final
@@ -20,7 +41,8 @@ cdef class CudaGraph:
     """The calls made inside `with handle.capture() as graph`.
 
     It keeps their arrays, plans and workspaces alive, and a launch is ordered against other
-    streams as the calls would be. Descriptors and scalars are fixed at the capture.
+    streams as the calls would be. Descriptors and scalars are fixed at the capture. So are
+    addresses: a launch raises `StateError` if an array has moved to other memory.
     """
 
     cdef void* executable
@@ -35,9 +57,11 @@ cdef class CudaGraph:
         if self.executable != NULL:
             destroy(CPU, api.cuGraphExecDestroy, self.executable)
 
-    def _uses(self, array: Any, write: bool) -> None:
-        if write or id(array) not in self.arrays:
-            self.arrays[id(array)] = array, write
+    def _uses(self, array: Any, write: bool, address: int, layout: Layout) -> None:
+        cdef _Use use = self.arrays.setdefault((id(array), address, layout), _Use())
+        use.array, use.write = array, use.write or write
+        use.captured.data = <char*> <size_t> address
+        set_layout(&use.captured, layout)
 
     def _keeps(self, thing: Any) -> None:
         self.kept[id(thing)] = thing
@@ -45,12 +69,16 @@ cdef class CudaGraph:
     def launch(self, stream: Any = None) -> None:
         """Run the graph on `stream`; by default the one that the handle had before the capture."""
         cdef int status
+        cdef _Use use
         if self.executable == NULL:
             raise StateError("the graph is closed, or its capture has not ended well")
         cdef Launch launch = launch_on(
             self.stream if stream is None else to_stream(stream, self.stream.device))
-        for array, write in self.arrays.values():
-            launch.take(array, write)
+        for use in self.arrays.values():
+            if not use.lies_in(launch.take(use.array, use.write)):
+                raise StateError(
+                    f"a {type(use.array).__name__} of the graph no longer has the memory that it had "
+                    f"at the capture: its storage was replaced or resized. Capture the calls again")
         if launch.dry:
             return
         launch.settle()

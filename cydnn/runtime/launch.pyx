@@ -20,6 +20,7 @@ from typing import Any
 from cydnn.runtime import devices, dry_runs
 from cydnn.runtime.errors import ArgumentError, StateError
 from cydnn.runtime.layouts import Layout
+from cydnn.runtime.memory import borrowers
 
 cdef enum:
     LEGACY = 1
@@ -82,7 +83,8 @@ cdef class Launch:
         if view.device != self.device and view.data != NULL:
             raise wrong_device(view.device, self.device)
         if write and view.readonly:
-            raise ArgumentError(f"this {type(array).__name__} is read-only, and the call writes it")
+            raise ArgumentError(f"this {type(array).__name__} is read-only or lends only a copy, and "
+                                f"the call writes it")
         if allocation is not None:
             if allocation.freed:
                 raise StateError("the array's memory has been freed")
@@ -96,7 +98,7 @@ cdef class Launch:
             self.writes[self.n_uses] = write
             self.n_uses += 1
         if self.capturing and self.stream._recording is not None:
-            self.stream._recording._uses(array, write)
+            self.stream._recording._uses(array, write, <size_t> view.data, get_layout(view))
         return view
 
     cdef View* _take_foreign(self, object array) except NULL:
@@ -105,11 +107,11 @@ cdef class Launch:
         if self.sync and not self.capturing:
             number = <size_t> self.stream.raw or LEGACY
         lease = read(array, &self.spare, origin, number)
-        if self.spare.device != self.device or self.device == CPU:
+        if self.spare.device != self.device:
             return &self.spare
         if <size_t> origin.stream == LEGACY:
             origin.stream = NULL
-        if origin.known and origin.stream != self.stream.raw:
+        if self.device != CPU and origin.known and origin.stream != self.stream.raw:
             if self.sync:
                 self._join(origin.stream)
             elif lease is None:
@@ -140,7 +142,7 @@ cdef class Launch:
         return 0
 
     cdef int keep(self, object thing) except -1:
-        """Keep `thing` alive until the work is done."""
+        """Keep `thing` alive until the work is done. A `Stream` is made to wait for it instead."""
         if self.alive is None:
             self.alive = []
         self.alive.append(thing)
@@ -157,6 +159,8 @@ cdef class Launch:
             self.settled += 1
             if (<Allocation> self.uses[index]).borrowed and self.stream.raw != NULL and self.sync:
                 self._join(NULL)
+            if (<Allocation> self.uses[index]).reach == ESCAPED and self.sync and not self.capturing:
+                join_borrowers(self, <Allocation> self.uses[index])
             if not self.capturing and (<Allocation> self.uses[index]).writer is self.stream and (
                     (<Allocation> self.uses[index]).readers is None):
                 continue
@@ -179,7 +183,7 @@ cdef class Launch:
                   "making the array's stream wait")
         if self.alive is not None:
             if not self.capturing:
-                self.stream.hold(self.alive)
+                hand_over(self.stream, self.alive)
             elif self.stream._recording is not None:
                 self.stream._recording._keeps(self.alive)
             self.alive = None
@@ -204,6 +208,27 @@ cdef class Launch:
             (<Allocation> self.uses[self.n_uses]).busy -= 1
             Py_DECREF(<object> self.uses[self.n_uses])
         self.settled = 0
+
+
+cdef int join_borrowers(Launch launch, Allocation allocation) except -1:
+    """Wait for the side streams that an allocation was lent on, and have them wait at the end."""
+    cdef Stream borrower
+    for borrower in borrowers.get(<size_t> allocation.data, ()):
+        if borrower is not launch.stream:
+            launch.stream.follow(borrower)
+            launch.keep(borrower)
+    return 0
+
+
+cdef int hand_over(Stream stream, list kept) except -1:
+    """Let what a launch kept outlast the work that is now on `stream`."""
+    cdef list things = []
+    for thing in kept:
+        if type(thing) is not Stream:
+            things.append(thing)
+        elif not in_capture((<Stream> thing).raw):  # a capture cannot wait for work outside it
+            (<Stream> thing).follow(stream)
+    return stream.hold(things) if things else 0
 
 
 cdef object wrong_device(int found, int wanted):

@@ -54,6 +54,9 @@ cdef int open_dry_runs = 0
 # Each drops what a cache holds on the device with a given ordinal, when memory has run out.
 on_shortage: list[Callable[[int], None]] = []
 
+# By its address, the streams other than the default one that an `ESCAPED` allocation was lent on.
+borrowers: dict[int, list[Stream]] = {}
+
 
 cdef inline Ledger* ledger_of(int device) noexcept:
     return &ledgers[device - CPU]
@@ -322,6 +325,8 @@ cdef class Allocation:
             self.dry_run._count(-<Py_ssize_t> nbytes)
             return
         ledger_of(writer._ordinal).used -= nbytes
+        if self.reach == ESCAPED:
+            borrowers.pop(<size_t> data, None)
         if writer._ordinal == CPU:
             free(data)
             return

@@ -325,6 +325,7 @@ cdef class Event:
         self._usable()
         if self._ordinal != CPU:
             driver.call(self._ordinal, "cuEventSynchronize", self.ptr)
+            release_finished()
 
     def seconds_since(self, start: Event) -> float:
         """The device's time from `start` to this event. Waits for both."""

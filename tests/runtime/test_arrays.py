@@ -195,3 +195,37 @@ def test_small_blocks_are_reused_on_the_default_stream_and_not_counted_or_kept()
         print(cydnn.runtime.memory.pool_bytes(0, "USED"))
     """
     assert run_script(code).splitlines() == ["0 False", "True [0, 1, 2]", "0"]
+
+
+@pytest.mark.parametrize("shape", [(), (1,), (1, 1)])
+@pytest.mark.parametrize("dtype", ["float32", "bfloat16", "int64", "bool"])
+@pytest.mark.parametrize("value", [0, 1])
+def test_one_element_has_the_truth_and_the_equality_of_its_value(shape, dtype, value):
+    array = cydnn.empty(shape, dtype).fill(value)
+    assert bool(array) is bool(value)
+    for number in 0, 1, 1.0, 0.5, True, np.float32(1):
+        assert (array == number, array != number) == (value == number, value != number)
+
+
+def test_a_larger_array_is_true_as_a_buffer_and_does_not_compare_with_a_number():
+    assert cydnn.zeros(256, "uint8")
+    assert not cydnn.zeros(0, "uint8")
+    with pytest.raises(cydnn.ArgumentTypeError, match=r"one element .* \(4,\)"):
+        _ = cydnn.zeros(4) == 0
+
+
+@pytest.mark.parametrize("size", [1, 4])
+def test_arrays_are_found_in_lists_and_dicts_by_identity(size):
+    a, b = cydnn.zeros(size), cydnn.zeros(size)
+    assert [None, "a", b, a].index(a) == 3
+    assert a not in [b]
+    assert {a: "a", b: "b"}[b] == "b"
+
+
+def test_a_conversion_that_the_host_has_no_room_for_is_our_error():
+    class Enormous:
+        def __array__(self, dtype=None, copy=None):
+            return np.empty(1 << 60, np.uint8)
+
+    with pytest.raises(cydnn.OutOfMemoryError, match="the host has no room"):
+        cydnn.to_device(Enormous())

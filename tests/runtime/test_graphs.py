@@ -1,9 +1,12 @@
 import gc
+import weakref
+from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
 import cydnn
-from cydnn import capi
+from cydnn import capi, ops
+from cydnn._calls.operands import default_handle
 from support import assert_close, poisoned
 from support.convolutions import Case
 
@@ -94,3 +97,70 @@ def test_other_streams_do_not_spoil_a_capture_by_waiting_for_the_device(gpu_hand
         cydnn.empty(4)
     graph.launch()
     assert_close(y, case.expected())
+
+
+def replace(tensor):
+    tensor.data = tensor.clone()
+
+
+def regrow(tensor):
+    tensor.resize_(8 * len(tensor))
+
+
+def free(tensor):
+    tensor.untyped_storage().resize_(0)
+
+
+def shorten(tensor):
+    tensor.data = tensor[:16]
+
+
+@gpu
+@pytest.mark.parametrize("change", [replace, regrow, free, shorten])
+@pytest.mark.parametrize("which", ["x", "out"])
+def test_a_graph_refuses_a_tensor_that_has_lost_its_memory(gpu_handle, torch, which, change):
+    tensors = {"x": torch.ones(4096, device="cuda"), "out": torch.zeros(4096, device="cuda")}
+    with gpu_handle.capture() as graph:
+        ops.negative(tensors["x"], out=tensors["out"], handle=gpu_handle)
+    change(tensors[which])
+    with pytest.raises(cydnn.Error, match=r"replaced or resized|no memory behind it"):
+        graph.launch()
+
+
+@gpu
+def test_a_graph_takes_a_tensor_that_was_reshaped_in_place(gpu_handle, torch):
+    x, out = torch.ones(4096, device="cuda"), torch.zeros(4096, device="cuda")
+    with gpu_handle.capture() as graph:
+        ops.negative(x, out=out, handle=gpu_handle)
+    out.resize_(64, 64)
+    graph.launch()
+    assert (out == -1).all()
+
+
+@gpu
+@pytest.mark.parametrize("own_handle", [False, True])
+def test_pytorchs_graph_outlives_the_thread_and_the_handle_that_made_it(torch, own_handle):
+    x, out = torch.ones(4096, device="cuda"), torch.zeros(4096, device="cuda")
+    graph, stream, handles = torch.cuda.CUDAGraph(), torch.cuda.Stream(), []
+
+    def capture():
+        handle = cydnn.Handle(stream=stream) if own_handle else None
+        ops.relu(ops.negative(ops.negative(x, handle=handle), handle=handle), out=out, handle=handle)
+        with torch.cuda.graph(graph, stream=stream):
+            ops.relu(
+                ops.negative(ops.negative(x, handle=handle), handle=handle), out=out, handle=handle
+            )
+        handles.append(weakref.ref(handle or default_handle()))
+
+    with ThreadPoolExecutor(1) as pool:
+        pool.submit(capture).result()
+    gc.collect()
+    cydnn.synchronize()
+    others = [cydnn.empty(4096).fill(7) for _ in range(32)]
+    x.fill_(3)
+    graph.replay()
+    assert (out == 3).all()
+    assert all((other.to_host() == 7).all() for other in others)
+    handles[0]().close()
+    gc.collect()
+    assert handles[0]() is None

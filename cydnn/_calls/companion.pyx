@@ -5,6 +5,7 @@ from cydnn._calls.call cimport Call, begin
 from cydnn._calls.functions cimport Function
 from cydnn._calls.handles cimport HandleBase
 from cydnn._calls.resources cimport Owner
+from cydnn.runtime.arrays cimport new_array
 from cydnn.runtime.driver cimport CPU, MAX_DEVICES
 from cydnn.runtime.streams cimport Stream
 
@@ -13,9 +14,14 @@ from collections.abc import Callable, Sequence
 from functools import cache
 from typing import Any, Self
 
-from cydnn._calls.generated.blas_handle import cublasSetWorkspace
+from cydnn._calls.generated.blas_handle import cublasSetMathMode, cublasSetWorkspace
+from cydnn._calls.generated.types import CUBLAS_MATH_DISALLOW_REDUCED_PRECISION_REDUCTION
 from cydnn.runtime import devices, driver, libraries
-from cydnn.runtime.errors import Error, StateError
+from cydnn.runtime.errors import Error, OutOfMemoryError, StateError
+from cydnn.runtime.layouts import Layout
+
+cdef enum:
+    LEAST_WORKSPACE = 128 << 10  # with too little, cuBLAS's reductions fail
 
 cdef size_t[MAX_DEVICES] wanted_sizes
 
@@ -39,6 +45,17 @@ cdef object workspace_for(Call call):
     return lend(call, size) if size else 0, size
 
 
+cdef object enough_workspace(Call call):
+    """The same, or a temporary if the workspace's limit is too low for routines other than GEMM."""
+    limit = call.handle.scratch._limit
+    if call.device == CPU or limit is None or limit >= LEAST_WORKSPACE:
+        return workspace_for(call)
+    buffer = new_array(Layout.packed("uint8", (LEAST_WORKSPACE,)), call.stream)
+    if call.capturing:
+        call.handle._pin(buffer)
+    return <size_t> call.take(buffer, True).data, LEAST_WORKSPACE
+
+
 cdef size_t lend(Call call, size_t nbytes) except? 0:
     buffer = call.handle.scratch.lend(call, nbytes, call.handle.token)
     if call.capturing:
@@ -50,10 +67,13 @@ cdef BlasHandle companion(Call call, object space):
     """The companion of the call's handle, on its stream and with `space`, an (address, bytes)."""
     cdef HandleBase handle = call.handle
     if handle.blas is None:
-        handle.blas = BlasHandle(handle.device, sync=False)
+        made = BlasHandle(handle.device, sync=False)
+        # By default, the parts of a split sum may be added up in the output's half type.
+        cublasSetMathMode(made, CUBLAS_MATH_DISALLOW_REDUCED_PRECISION_REDUCTION)
+        handle.blas = made
     cdef BlasHandle blas = <BlasHandle> handle.blas
     if blas.queue is not handle.queue:
-        blas._modes.clear()
+        blas._modes.pop("workspace", None)
         blas._move(handle.queue)
     if blas._modes.get("workspace") != space:
         cublasSetWorkspace(blas, space[0], space[1])
@@ -117,6 +137,8 @@ cdef class Work:
         if isinstance(error, Error):
             error._within(self.name)
         call.end()
+        if isinstance(error, MemoryError) and not isinstance(error, Error):
+            raise OutOfMemoryError(f"{self.name}: the host has no room: {error}") from None
 
     cdef Call running(self):
         if self.call is None or self.call.stream is None:
@@ -153,7 +175,7 @@ cdef class Work:
     def blas(self) -> Any:
         """The handle's `BlasHandle`. Its calls use the workspace, and so overwrite `scratch`."""
         cdef Call call = self.running()
-        blas = companion(call, workspace_for(call))
+        blas = companion(call, enough_workspace(call))
         call.settle()
         return blas
 
@@ -188,7 +210,7 @@ def with_addresses(name: str, handle: Any, names: tuple[str, ...], arrays: Seque
     cdef Work work
     with Work(name, handle) as work:
         if work.call.dry:
-            workspace_for(work.call)
+            enough_workspace(work.call)
             return
         addresses = [work.address(arrays[at], names[at], at == last) for at in range(last + 1)]
         run(work.blas(), *addresses)

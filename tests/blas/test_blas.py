@@ -4,7 +4,8 @@ import numpy as np
 import pytest
 
 import cydnn
-from cydnn import blas
+from cydnn import blas, capi
+from cydnn._calls.companion import Work
 from cydnn.runtime import copies
 from support import FLOATS, assert_close, relative_error, stall
 
@@ -218,3 +219,29 @@ def test_cupy_arrays_with_any_strides_are_taken(cupy):
     a = cupy.arange(48.0).reshape(6, 8)
     product = cupy.from_dlpack(blas.matmul(a[::-1, ::2], a[:4]))
     assert_close(product.get(), a.get()[::-1, ::2] @ a.get()[:4])
+
+
+@pytest.mark.parametrize("limit", [0, 256, 4096])
+def test_reductions_work_under_any_workspace_limit(device, limit):
+    x = cydnn.empty(1 << 20).fill(1)
+    with cydnn.Handle(workspace=cydnn.Workspace(limit)) as handle:
+        assert blas.norm(x, handle=handle).to_host() == pytest.approx(1 << 10)
+        assert blas.asum(x, handle=handle).to_host() == 1 << 20
+        assert blas.dot(x, x, handle=handle).to_host() == 1 << 20
+        assert handle.workspace.nbytes <= limit
+
+
+def test_the_parts_of_a_long_sum_are_not_added_in_float16(device):
+    a, b = np.full((16, 1 << 15), 64, "float16"), np.full((1 << 15, 16), 4, "float16")
+    a[:, 1 << 14 :] = -64  # any 256 terms in a row overflow float16, and all of them cancel
+    a[:, -1] = -63
+    assert (blas.matmul(cydnn.to_device(a), cydnn.to_device(b)).to_host() == 4).all()
+
+
+def test_only_our_own_cublas_handle_forbids_reduced_precision(handle):
+    for stream in None, cydnn.Stream():
+        handle.stream = stream
+        with Work("test", handle) as work:
+            mode = capi.cublasGetMathMode(work.blas())
+        assert mode == capi.CUBLAS_MATH_DISALLOW_REDUCED_PRECISION_REDUCTION
+    assert capi.cublasGetMathMode(capi.cublasCreate()) == capi.CUBLAS_DEFAULT_MATH

@@ -11,6 +11,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from cydnn._calls.companion import Work
 from cydnn._calls.failures import not_supported
 from cydnn._calls.operands import operands
 from cydnn.ops._arrays import named
@@ -22,7 +23,6 @@ from cydnn.runtime.layouts import Ints, as_int, as_ints
 
 _MARK = b"cydnn signature:"
 _ANY_CAPABILITY = 8, 0  # to check a source on the reference device
-_PLAIN_SHARED_MEMORY = 48 << 10
 
 
 class _Parameter(NamedTuple):
@@ -44,6 +44,15 @@ class _Parameter(NamedTuple):
         return f"a pointer to {name}" if self.is_pointer else name
 
 
+class _Loaded(NamedTuple):
+    """A kernel on one device, with the bytes of shared memory that it declares and that a block has."""
+
+    function: int
+    parameters: list[_Parameter]
+    static_shared: int = 0
+    most_shared: int = (1 << 31) - 1
+
+
 class Kernel:
     """The `__global__` function `name` of CUDA C++ source. A template is named as in "axpy<float>".
 
@@ -58,12 +67,12 @@ class Kernel:
         if not (isinstance(source, str) and isinstance(name, str)):
             raise ArgumentTypeError("a Kernel takes its source and its name as strings")
         self.source, self.name, self.reference = source, name, reference
-        self._loaded: dict[int, tuple[int, list[_Parameter]]] = {}
+        self._loaded: dict[tuple[int, str, str], _Loaded] = {}
 
     def __repr__(self) -> str:
         return f"<Kernel {self.name}>"
 
-    def _load(self, device: int) -> tuple[int, list[_Parameter]]:
+    def _load(self, device: int) -> _Loaded:
         from cuda.pathfinder import find_nvidia_header_directory
 
         on_gpu = device != devices.CPU
@@ -79,7 +88,10 @@ class Kernel:
         parameters = [
             _Parameter(a, b, c.decode(), d) for a, b, c, d in struct.iter_unpack("??cxi", rows)
         ]
-        return compiler.load(compiled, device) if on_gpu else 0, parameters
+        if not on_gpu:
+            return _Loaded(0, parameters)
+        function = compiler.load(compiled, device)
+        return _Loaded(function, parameters, *_allow_all_shared_memory(function, device))
 
     def __call__(
         self, grid: Any, block: Any, *arguments: Any, shared_memory: int = 0, handle: Any = None
@@ -91,9 +103,10 @@ class Kernel:
         handle, *layouts = operands(self.name, handle, names, *arrays)
         with named(self.name):
             device, shared = handle.stream._ordinal, as_int(shared_memory, "shared_memory")
-            if device not in self._loaded:
-                self._loaded[device] = self._load(device)
-            function, parameters = self._loaded[device]
+            key = device, self.source, self.name
+            if key not in self._loaded:
+                self._loaded[key] = self._load(device)
+            function, parameters, static_shared, most_shared = self._loaded[key]
             if len(arguments) != len(parameters):
                 raise ArgumentTypeError(f"it takes {len(parameters)} arguments, not {len(arguments)}")
             shape = _three("grid", grid, 0), _three("block", block, 1)
@@ -103,27 +116,45 @@ class Kernel:
                 raise ArgumentError(f"a grid has at most 65535 blocks along y and along z: {grid}")
             if not 0 <= shared < 1 << 31:
                 raise ArgumentError(f"shared_memory must be a number of bytes, not {shared}")
+            if static_shared + shared > most_shared:
+                raise ArgumentError(
+                    f"a block has at most {most_shared:,} bytes of shared memory; the kernel declares "
+                    f"{static_shared:,}, and shared_memory adds {shared:,}"
+                )
             values = list(map(_converted, names, parameters, arguments, layouts))
             if not all(shape[0]):
                 return
-            if device == devices.CPU:
-                self._on_reference(handle, arguments, arrays)
-            else:
-                if shared > _PLAIN_SHARED_MEMORY:
-                    keys = driver.start().CUfunction_attribute
-                    key = keys.CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES
-                    driver.call(device, "cuFuncSetAttribute", function, key, shared)
+            if device != devices.CPU:
                 launcher.launch_function(handle, function, *shape, shared, values)
+                return
+        with Work(self.name, handle) as work:
+            if self.reference is None:
+                raise not_supported("CUDA is not supported on the reference device; give a reference")
+            if memory.is_dry():
+                return
+            on_host = list(arguments)
+            for at, snapshot in enumerate(layouts):
+                if snapshot is not None:
+                    array, is_written = values[at]
+                    on_host[at] = snapshot.layout.at(work.address(array, names[at], is_written), array)
+            self.reference(*on_host)
 
-    def _on_reference(self, handle: Any, arguments: tuple[Any, ...], arrays: list[Any]) -> None:
-        if self.reference is None:
-            raise not_supported("CUDA is not supported on the reference device; give a reference")
-        if memory.is_dry():
-            return
-        views = iter(launcher.on_host(handle, [x for x in arrays if x is not None]))
-        self.reference(
-            *(x if array is None else next(views) for x, array in zip(arguments, arrays, strict=True))
-        )
+
+def _allow_all_shared_memory(function: int, device: int) -> tuple[int, int]:
+    """Lift the default bound of 48 KiB. Returns the kernel's static bytes, and the GPU's bound."""
+    of_kernel, of_gpu = driver.start().CUfunction_attribute, driver.start().CUdevice_attribute
+    static = driver.call(
+        device, "cuFuncGetAttribute", of_kernel.CU_FUNC_ATTRIBUTE_SHARED_SIZE_BYTES, function
+    )
+    most = driver.call(
+        None,
+        "cuDeviceGetAttribute",
+        of_gpu.CU_DEVICE_ATTRIBUTE_MAX_SHARED_MEMORY_PER_BLOCK_OPTIN,
+        device,
+    )
+    dynamic = of_kernel.CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES
+    driver.call(device, "cuFuncSetAttribute", function, dynamic, most - static)
+    return static, most
 
 
 def _three(name: str, sizes: Any, least: int) -> Ints:

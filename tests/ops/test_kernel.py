@@ -133,3 +133,38 @@ def test_the_reference_device_needs_a_reference():
 def test_mistakes_are_explained(call, message):
     with pytest.raises(cydnn.Error, match=message):
         call(cydnn.zeros(4))
+
+
+BOTH_KINDS = """
+__global__ void both(float* y, int last) {
+    __shared__ volatile float fixed[4096];
+    extern __shared__ volatile float given[];
+    fixed[threadIdx.x] = 1;
+    given[last - threadIdx.x] = 2;
+    __syncthreads();
+    y[0] = fixed[1] + given[last];
+}
+"""
+
+
+@pytest.mark.gpu
+def test_static_and_dynamic_shared_memory_count_together():
+    kernel, y = ops.Kernel(BOTH_KINDS, "both"), cydnn.zeros(1, device=0)
+    kernel(1, 32, y, (10 << 10) - 1, shared_memory=40 << 10)
+    assert y.to_host()[0] == 3
+    with pytest.raises(cydnn.ArgumentError, match="declares 16,384, and shared_memory adds 1,048,576"):
+        kernel(1, 32, y, 31, shared_memory=1 << 20)
+
+
+def test_a_kernel_follows_a_change_of_its_source():
+    kernel = ops.Kernel("__global__ void k(int n) {}", "k", reference=lambda n: None)
+    kernel(1, 1, 5)
+    kernel.source = "__global__ void k() {}"
+    with pytest.raises(cydnn.ArgumentTypeError, match="takes 0 arguments"):
+        kernel(1, 1, 5)
+
+
+def test_a_reference_that_runs_out_of_memory_gives_our_error(cpu_handle):
+    kernel = ops.Kernel("__global__ void k() {}", "k", reference=lambda: np.empty(1 << 60, np.uint8))
+    with pytest.raises(cydnn.OutOfMemoryError, match="k: the host has no room"):
+        kernel(1, 1, handle=cpu_handle)

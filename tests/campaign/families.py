@@ -1,0 +1,18 @@
+"""The families of problems. Each is a module whose `draw(problem)` fills in a `Problem`."""
+
+from typing import NamedTuple
+
+
+class Family(NamedTuple):
+    module: str
+    share: float  # of all cases
+    searched: float = 0  # the share of its problems that run by every row of a search
+    listed: float = 0  # the share of the others that run by some more ways than the default
+
+
+FAMILIES = {
+    "convolution": Family("campaign.convolutions", share=0.52, searched=0.05, listed=1),
+    "fusion": Family("campaign.fusions", share=0.24, searched=0.03, listed=1),
+    "graph": Family("campaign.graphs", share=0.06, searched=0.02, listed=0.15),
+    "functional": Family("campaign.functions", share=0.18),
+}

@@ -17,7 +17,7 @@ from cydnn._calls.families.common import blend
 from cydnn._calls.generated import types as t
 from cydnn.runtime import copies
 from cydnn.runtime.arrays import DeviceArray, array_at
-from cydnn.runtime.errors import ArgumentError, ArgumentTypeError
+from cydnn.runtime.errors import ArgumentError, ArgumentTypeError, host_memory
 from cydnn.runtime.layouts import Layout
 from cydnn.tuning import engines, trust
 from cydnn.tuning.decisions import passing_over
@@ -230,7 +230,7 @@ class _ReferenceRunner:
     def run(self, handle: Any, addresses: Sequence[int], workspace: int) -> None:
         problem = self.problem
         arrays = [x.at(address) for x, address in zip(problem.layouts, addresses, strict=True)]
-        results = problem.evaluate(*arrays[: -problem.outputs])
-        with np.errstate(all="ignore"):
+        with np.errstate(all="ignore"), host_memory():
+            results = problem.evaluate(*arrays[: -problem.outputs])
             for array, result in zip(arrays[-problem.outputs :], results, strict=True):
                 blend(array, result)

@@ -70,6 +70,7 @@ class _Guarded:
         self.poison = 0x7F if layout.dtype.kind in "iu" else 0xFF
         below = -layout.reach[0] * layout.dtype.itemsize
         # It is aligned no better than the plan assumes.
+        alignment = max(alignment, layout.dtype.itemsize)
         self.first = GUARD_BYTES + below + -below % (2 * alignment) + alignment
         self.block = empty(self.first + layout.nbytes + GUARD_BYTES, "uint8", stream=stream)
         self.block.fill(self.poison, stream=stream)

@@ -95,6 +95,11 @@ def test_a_write_beside_the_elements_is_found(cpu_handle, strides, offset):
     )
 
 
+def test_each_array_of_a_misaligned_problem_is_aligned_for_its_own_type(cpu_handle):
+    a, b = Tensor((4, 6), "float16"), Tensor((4, 6))
+    assert fault_of(cpu_handle, OperationGraph([a, b], b + a).problem, terms=Terms(alignment=2)) is None
+
+
 def test_a_root_is_tried_on_numbers_that_have_one(cpu_handle):
     x, variance = Tensor((4, 6)), Tensor((1, 1))
     problem = OperationGraph([x, variance], x * graph.pointwise("rsqrt", variance + 1e-5)).problem

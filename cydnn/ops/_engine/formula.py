@@ -222,6 +222,6 @@ def _memory(array: Any) -> np.ndarray[Any, Any]:
 def share_memory(a: Any, b: Any) -> bool:
     """Whether two operands may have an element in common. Interleaved ones have none."""
     try:
-        return bool(np.shares_memory(_memory(a), _memory(b), max_work=10_000))  # type: ignore[arg-type]
+        return bool(np.shares_memory(_memory(a), _memory(b), max_work=10_000))  # type: ignore[arg-type, unused-ignore]
     except np.exceptions.TooHardError:
         return True

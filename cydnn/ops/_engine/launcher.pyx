@@ -25,8 +25,7 @@ from cydnn._calls import marshal
 from cydnn.ops._engine.parts import Part
 from cydnn.ops._engine.symbols import Symbol, is_tracing
 from cydnn.runtime import compiler, faults
-from cydnn.runtime.errors import ArgumentError, ArgumentTypeError, Error, RangeError
-from cydnn.runtime.launch import locate
+from cydnn.runtime.errors import ArgumentError, ArgumentTypeError, Error, RangeError, host_memory
 from cydnn.runtime.layouts import as_ints
 
 cdef enum:
@@ -77,7 +76,7 @@ cdef Work work_on(HandleBase handle):
 
 def on_reference(program: "Program", arguments: bytes, addresses: list[int], given: list[Any]) -> None:
     """What a launch is on the reference device."""
-    with np.errstate(all="ignore"):
+    with np.errstate(all="ignore"), host_memory():
         program.reference(addresses, given)
 
 
@@ -410,12 +409,3 @@ def launch_function(handle: Any, function: int, grid: Sequence[int], block: Sequ
         status = api.cuLaunchKernel(<void*> kernel, x, y, z, i, j, k, shared, stream, pointers, NULL)
     check(status, "cuLaunchKernel")
     work.end()
-
-
-def on_host(handle: Any, arrays: Sequence[Any]) -> list[np.ndarray[Any, Any]]:
-    """NumPy views of arrays on the reference device."""
-    cdef Work work = work_on(<HandleBase?> handle)
-    for array in arrays:
-        work.take(array, False)
-    work.settle()  # which refuses a dry run, whose arrays cannot be written
-    return [layout.at(address, array) for array in arrays for address, layout, _ in [locate(array)]]

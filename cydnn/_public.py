@@ -56,13 +56,16 @@ from cydnn.runtime.libraries import cudnn_version
 from cydnn.runtime.memory import memory_usage, release_memory, synchronize
 from cydnn.runtime.streams import Event, Stream
 from cydnn.runtime.workspace import Workspace
+from cydnn.tuning.candidates import Candidate
+from cydnn.tuning.choices import Algorithm, OwnKernel, Repacked, Rewritten, Unfused
 from cydnn.tuning.convolution import ConvolutionProblem
+from cydnn.tuning.fused import FusedConvolutionProblem
 from cydnn.tuning.gemm import GemmProblem
+from cydnn.tuning.graph import GraphProblem
 from cydnn.tuning.plan import Plan
-from cydnn.tuning.problems import Algorithm, OwnKernel, Repacked, Rewritten, Unfused
-from cydnn.tuning.results import Candidate, SearchResults
+from cydnn.tuning.problems import Problem, search
+from cydnn.tuning.results import SearchResults
 from cydnn.tuning.rnn import RNNProblem
-from cydnn.tuning.search import search
 from cydnn.tuning.winners import forget_searches, use_cache
 
 __all__ = [
@@ -97,7 +100,9 @@ __all__ = [
     "ExecutionFailedError",
     "ExportError",
     "FilterDescriptor",
+    "FusedConvolutionProblem",
     "GemmProblem",
+    "GraphProblem",
     "Handle",
     "InternalError",
     "LRNDescriptor",
@@ -111,6 +116,7 @@ __all__ = [
     "OwnKernel",
     "Plan",
     "PoolingDescriptor",
+    "Problem",
     "RNNDataDescriptor",
     "RNNDescriptor",
     "RNNProblem",

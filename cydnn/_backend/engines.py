@@ -24,6 +24,24 @@ class Engine(NamedTuple):
     def __str__(self) -> str:
         return " ".join([f"engine {self.number}", *(f"k{k}={value}" for k, value in self.knobs)])
 
+    # These are the methods of every choice in cydnn/tuning/choices.py.
+
+    def _brief(self) -> str:
+        return (
+            f"e{self.number}:{','.join(str(value) for _, value in self.knobs)}"
+            if self.knobs
+            else str(self)
+        )
+
+    def _record(self) -> dict[str, Any]:
+        return {"engine": self.number, "knobs": [[int(knob), value] for knob, value in self.knobs]}
+
+    def _source(self) -> str:
+        return f"cydnn.{self!r}"
+
+    def _is_kept_plan(self) -> bool:
+        return True
+
 
 class Knob(NamedTuple):
     """A setting of an engine, and the values that it may be given."""
@@ -48,7 +66,7 @@ class Configuration(NamedTuple):
     descriptor: Any
 
 
-class OperationGraph:
+class LoweredGraph:
     """Operations whose tensors are numbered in the order that a plan takes them.
 
     The numbers of `constants`, which are passed by value, follow.

@@ -3,7 +3,7 @@ cimport cython
 from cydnn._calls.resources cimport Resource
 
 cdef enum:
-    MAX_TENSORS = 16
+    MAX_TENSORS = 32  # a graph's inputs, outputs and constants
     PACKS = 4
 
 cdef struct Pack:

@@ -33,6 +33,8 @@ cdef int WORKSPACE = types.CUDNN_ATTR_VARIANT_PACK_WORKSPACE
 cdef int INT64 = types.CUDNN_TYPE_INT64
 cdef int VOID_PTR = types.CUDNN_TYPE_VOID_PTR
 
+TENSOR_LIMIT: int = MAX_TENSORS
+
 cdef int64_t uids[MAX_TENSORS]
 for _uid in range(MAX_TENSORS):
     uids[_uid] = _uid + 1

@@ -8,13 +8,15 @@ from __future__ import annotations
 
 import inspect
 import math
-from collections.abc import Sequence
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from typing import Any, ClassVar, Protocol
+from typing import Any, ClassVar
 
 import numpy as np
 
 from cydnn._backend.attributes import make
+from cydnn._backend.tensors import rank_of
 from cydnn._calls.families.arithmetic import REDUCTION
 from cydnn._calls.families.convolution import Convolution
 from cydnn._calls.families.convolve import DIRECTIONS
@@ -22,22 +24,45 @@ from cydnn._calls.generated import types as t
 from cydnn._calls.options import Option
 from cydnn.reference import arithmetic, norms, pointwise, pooling
 from cydnn.runtime.errors import ArgumentError
-from cydnn.runtime.layouts import Ints
+from cydnn.runtime.layouts import Ints, Layout
 
 Array = np.ndarray[Any, Any]
 
 
-class Operation(Protocol):
+class Operation(ABC):
     """One step of a graph."""
 
+    # The fields that a saved search tells it by, beside its class's name if it is `tagged`.
+    stored_fields: ClassVar[str] = ""
+    tagged: ClassVar[bool] = True
     # Whether a virtual input has the type of its values, as the tensor cores need, or float32.
-    typed_inputs: ClassVar[bool]
+    typed_inputs: ClassVar[bool] = False
+    # The outputs that keep the type that `layouts` gives them even if they are virtual.
+    typed_outputs: ClassVar[Ints] = ()
 
-    def shapes(self, *inputs: Any) -> Sequence[Ints | None]: ...
+    shapes: Callable[..., Sequence[Ints | None]]
+    evaluate: Callable[..., Sequence[Array | None]]
 
-    def lower(self, inputs: Sequence[Any], outputs: Sequence[Any], wide: bool) -> Any: ...
+    @property
+    def model(self) -> int | None:
+        """The input whose type and format the outputs are likely to have, or None for the largest."""
+        return 0 if self.typed_inputs else None
 
-    def evaluate(self, *inputs: Any) -> Sequence[Array | None]: ...
+    def layouts(self, likely: Any, *inputs: Any) -> Sequence[Layout | None]:
+        """Each output's type and strides, from the `likely` ones and the inputs' layouts."""
+        return list(likely)
+
+    def flops(self, *inputs: Any) -> int:
+        """The multiplications and additions, for an operation that is made of products."""
+        return 0
+
+    @abstractmethod
+    def lower(self, inputs: Sequence[Any], outputs: Sequence[Any], wide: bool) -> Any:
+        """The backend's descriptor, from those of the tensors. If `wide`, it computes in float64."""
+
+
+def _in_sums_type(layout: Layout) -> Layout:
+    return layout._replace(dtype=np.dtype(np.float64 if layout.dtype == np.float64 else np.float32))
 
 
 def _compute_type(wide: bool) -> t.cudnnDataType_t:
@@ -68,7 +93,7 @@ _CONVOLUTIONS = {
 
 
 @dataclass(frozen=True)
-class Convolve:
+class Convolve(Operation):
     """One direction of a convolution, whose result has `shape`."""
 
     direction: str
@@ -76,10 +101,15 @@ class Convolve:
     shape: Ints
     alpha: float = 1.0
     beta: float = 0.0
-    typed_inputs: ClassVar[bool] = True
+    stored_fields, tagged = "direction conv shape alpha beta", False
+    typed_inputs = True
 
     def __str__(self) -> str:
         return "convolution" if self.direction == "forward" else f"convolution_{self.direction}"
+
+    @property
+    def model(self) -> int:
+        return 1 if self.direction == "backward_data" else 0
 
     def shapes(self, a: Ints, b: Ints) -> list[Ints]:
         roles = dict(zip(DIRECTIONS[self.direction].roles, (a, b, self.shape), strict=True))
@@ -119,10 +149,11 @@ class Convolve:
 
 
 @dataclass(frozen=True)
-class Matmul:
+class Matmul(Operation):
     """The products of matrices (..., M, K) and (..., K, N), whose leading axes broadcast."""
 
-    typed_inputs: ClassVar[bool] = True
+    tagged = False
+    typed_inputs = True
 
     def __str__(self) -> str:
         return "matmul"
@@ -131,6 +162,9 @@ class Matmul:
         if min(len(a), len(b)) < 2 or a[-1] != b[-2]:
             raise ArgumentError(f"the shapes must be (..., M, K) and (..., K, N), not {a} and {b}")
         return [(*_broadcast(a[:-2], b[:-2]), a[-2], b[-1])]
+
+    def layouts(self, likely: list[Layout], *inputs: Layout) -> list[Layout]:
+        return [Layout.packed(likely[0].dtype, likely[0].shape)]
 
     def flops(self, a: Ints, b: Ints) -> int:
         return 2 * math.prod(self.shapes(a, b)[0]) * a[-1]
@@ -145,26 +179,28 @@ class Matmul:
 
 def _pointwise_mode(word: str) -> t.cudnnPointwiseMode_t:
     name = f"CUDNN_POINTWISE_{word.upper().replace('_BACKWARD', '_BWD')}"
-    return t.cudnnPointwiseMode_t[name + "_FWD" * (f"{word}_backward" in pointwise.FORMULAS)]
+    has_backward = f"{word}_backward" in pointwise.FORMULAS
+    return t.cudnnPointwiseMode_t[f"{name}_FWD" if has_backward else name]
 
 
 POINTWISE = Option("mode", **{word: _pointwise_mode(word) for word in pointwise.FORMULAS})
+_ATTRIBUTES = {"slope": "lower_clip_slope"}
 
 
 @dataclass(frozen=True)
-class Pointwise:
+class Pointwise(Operation):
     """A formula of `cydnn.reference.pointwise`, with those of its settings that are given."""
 
     mode: str
     settings: tuple[tuple[str, float], ...] = ()
-    typed_inputs: ClassVar[bool] = False
+    stored_fields, tagged = "mode settings", False
 
     def __str__(self) -> str:
         return self.mode
 
-    @property
-    def gives_bool(self) -> bool:
-        return self.mode.startswith(("cmp_", "logical_"))
+    def layouts(self, likely: list[Layout], *inputs: Layout) -> list[Layout]:
+        gives_bool = self.mode.startswith(("cmp_", "logical_"))
+        return [likely[0]._replace(dtype=np.dtype(bool))] if gives_bool else likely
 
     def shapes(self, *inputs: Ints) -> list[Ints]:
         parameters = inspect.signature(pointwise.FORMULAS[self.mode]).parameters.values()
@@ -183,10 +219,7 @@ class Pointwise:
             "POINTWISE",
             mode=POINTWISE.member(self.mode),
             math_prec=t.CUDNN_DATA_BOOLEAN if family.startswith("logical") else _compute_type(wide),
-            **{
-                f"{family}_{'lower_clip_' * (name == 'slope')}{name}": float(value)
-                for name, value in settings.items()
-            },
+            **{f"{family}_{_ATTRIBUTES.get(name, name)}": float(x) for name, x in settings.items()},
         )
         if family != self.mode:
             tensors = _present("dydesc xdesc dxdesc", (*inputs, *outputs))
@@ -199,12 +232,13 @@ class Pointwise:
 
 
 @dataclass(frozen=True)
-class Reduce:
+class Reduce(Operation):
     """`op` over `axes`, which stay with a size of 1."""
 
     op: str
     axes: Ints
-    typed_inputs: ClassVar[bool] = False
+    stored_fields, tagged = "op axes", False
+    typed_outputs = (0,)
 
     def __str__(self) -> str:
         return f"reduce {self.op}"
@@ -217,12 +251,73 @@ class Reduce:
     def shapes(self, x: Ints) -> list[Ints]:
         return [tuple(1 if axis in self.axes else size for axis, size in enumerate(x))]
 
+    def layouts(self, likely: list[Layout], x: Layout) -> list[Layout]:
+        return [_in_sums_type(likely[0])]
+
     def lower(self, inputs: Sequence[Any], outputs: Sequence[Any], wide: bool) -> Any:
         settings = make("REDUCTION", operator=REDUCTION.member(self.op), comp_type=_compute_type(wide))
         return make("OPERATION_REDUCTION", desc=settings, xdesc=inputs[0], ydesc=outputs[0])
 
     def evaluate(self, x: Array) -> list[Array]:
         return [arithmetic.reduce(self.op, x, self.shapes(x.shape)[0])]
+
+
+@dataclass(frozen=True)
+class Reshape(Operation):
+    """The same memory under another shape and strides. Axis n of the result is `axes[n]` of x, or
+    with no `axes`, the elements keep their row-major order.
+    """
+
+    shape: Ints
+    axes: Ints = ()
+    stored_fields = "shape axes"
+
+    def __str__(self) -> str:
+        return "transpose" if self.axes else "reshape"
+
+    def shapes(self, x: Ints) -> list[Ints]:
+        if math.prod(x) != math.prod(self.shape):
+            raise ArgumentError(f"{x} has {math.prod(x)} elements, so it cannot become {self.shape}")
+        return [self.shape]
+
+    def layouts(self, likely: list[Layout], x: Layout) -> list[Layout]:
+        if self.axes:
+            return [Layout(x.dtype, self.shape, tuple(x.strides[axis] for axis in self.axes))]
+        if not x.is_packed("NCHW"):
+            raise ArgumentError(f"the tensor must be row-major, and has the strides {x.strides}")
+        return [Layout.packed(x.dtype, self.shape)]
+
+    def lower(self, inputs: Sequence[Any], outputs: Sequence[Any], wide: bool) -> Any:
+        return make("OPERATION_RESHAPE", xdesc=inputs[0], ydesc=outputs[0])
+
+    def evaluate(self, x: Array) -> list[Array]:
+        return [x.transpose(self.axes) if self.axes else x.reshape(self.shape)]
+
+
+@dataclass(frozen=True)
+class Index(Operation):
+    """Each element's index along an `axis`, which counts back from the last, as int32."""
+
+    axis: int
+    stored_fields = "axis"
+    typed_outputs = (0,)
+
+    def __str__(self) -> str:
+        return "index"
+
+    def shapes(self, x: Ints) -> list[Ints]:
+        return [x]
+
+    def layouts(self, likely: list[Layout], x: Layout) -> list[Layout]:
+        return [likely[0]._replace(dtype=np.dtype(np.int32))]
+
+    def lower(self, inputs: Sequence[Any], outputs: Sequence[Any], wide: bool) -> Any:
+        mode, axis = t.CUDNN_POINTWISE_GEN_INDEX, rank_of(inputs[0]) + self.axis
+        settings = make("POINTWISE", mode=mode, math_prec=_compute_type(wide), axis=axis)
+        return make("OPERATION_POINTWISE", pw_descriptor=settings, xdesc=inputs[0], ydesc=outputs[0])
+
+    def evaluate(self, x: Array) -> list[Array]:
+        return [np.indices(x.shape)[self.axis]]
 
 
 RESAMPLE = Option(
@@ -234,14 +329,15 @@ RESAMPLE = Option(
 
 
 @dataclass(frozen=True)
-class Resample:
+class Resample(Operation):
     """Pooling over the spatial axes of (N, C, spatial)."""
 
     mode: str
     window: Ints
     padding: Ints
     stride: Ints
-    typed_inputs: ClassVar[bool] = True
+    stored_fields, tagged = "mode window padding stride", False
+    typed_inputs = True
 
     def __str__(self) -> str:
         return f"resample {self.mode}"
@@ -294,7 +390,8 @@ def statistics_of(mode: str, x: Ints, scale: Ints) -> tuple[Ints, Ints]:
         first = next((axis for axis, size in aligned if size > 1 and axis >= 0), len(x) - 1)
         axes, wanted = tuple(range(first, len(x))), (1,) * first + x[first:]
     else:
-        axes = (0,) * (mode == "batch") + tuple(range(2, len(x)))
+        space = tuple(range(2, len(x)))
+        axes = (0, *space) if mode == "batch" else space
         wanted = (1, *x[1:2], *[1] * (len(x) - 2))
     if scale != wanted or not axes:
         raise ArgumentError(f"{mode} normalisation of {x} takes a scale such as {wanted}, not {scale}")
@@ -302,11 +399,13 @@ def statistics_of(mode: str, x: Ints, scale: Ints) -> tuple[Ints, Ints]:
 
 
 @dataclass(frozen=True)
-class Normalize:
+class Normalize(Operation):
     """From x, the scale, the bias and epsilon: y, the mean and the inverse deviation."""
 
     norm: str
-    typed_inputs: ClassVar[bool] = True
+    stored_fields, tagged = "norm", False
+    typed_inputs = True
+    typed_outputs = 1, 2
 
     def __str__(self) -> str:
         return f"{self.norm} norm"
@@ -316,6 +415,10 @@ class Normalize:
             raise ArgumentError(f"the bias must have the scale's shape {scale}, not {bias}")
         small = statistics_of(self.norm, x, scale)[1]
         return [x, None if self.norm == "rms" else small, small]
+
+    def layouts(self, likely: list[Layout | None], *inputs: Layout | None) -> list[Layout | None]:
+        y, *statistics = likely
+        return [y, *(layout and _in_sums_type(layout) for layout in statistics)]
 
     def lower(self, inputs: Sequence[Any], outputs: Sequence[Any], wide: bool) -> Any:
         names = "xdesc scale_desc bias_desc epsilon_desc ydesc mean_desc inv_variance_desc"
@@ -334,11 +437,14 @@ class Normalize:
 
 
 @dataclass(frozen=True)
-class NormalizeBackward:
+class NormalizeBackward(Operation):
     """From dy, x, the scale, the mean and the inverse deviation: dx, dscale and dbias."""
 
     backward_norm: str
-    typed_inputs: ClassVar[bool] = True
+    stored_fields, tagged = "backward_norm", False
+    typed_inputs = True
+    typed_outputs = 1, 2
+    model = 1
 
     def __str__(self) -> str:
         return f"{self.backward_norm} norm backward"
@@ -351,6 +457,12 @@ class NormalizeBackward:
                 f"dy, the mean and the inverse deviation must be {wanted}, not {dy, mean, inverse}"
             )
         return [x, scale, scale]
+
+    def layouts(
+        self, likely: list[Layout], dy: Layout, x: Layout, scale: Layout, *rest: Any
+    ) -> list[Layout]:
+        dx, *parameters = likely
+        return [dx, *(layout._replace(dtype=scale.dtype) for layout in parameters)]
 
     def lower(self, inputs: Sequence[Any], outputs: Sequence[Any], wide: bool) -> Any:
         names = "dydesc xdesc scale_desc mean_desc inv_variance_desc dxdesc dscale_desc dbias_desc"

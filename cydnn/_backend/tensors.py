@@ -6,10 +6,10 @@ import math
 from collections.abc import Sequence
 from typing import Any
 
-from cydnn._backend.attributes import make
+from cydnn._backend.attributes import make, values
 from cydnn._calls.generated import types as t
 from cydnn._calls.options import as_data_type
-from cydnn.runtime.layouts import Layout, packed_strides
+from cydnn.runtime.layouts import MAX_RANK, Layout, packed_strides
 
 
 def tensor(layout: Layout, number: int, alignment: int, **flags: bool) -> Any:
@@ -23,6 +23,10 @@ def tensor(layout: Layout, number: int, alignment: int, **flags: bool) -> Any:
         byte_alignment=alignment,
         **flags,
     )
+
+
+def rank_of(descriptor: Any) -> int:
+    return len(values(descriptor, t.CUDNN_ATTR_TENSOR_DIMENSIONS, most=MAX_RANK))
 
 
 def in_one_format(layouts: Sequence[Layout], preferred: str | None) -> list[Layout]:

@@ -15,7 +15,7 @@ from cydnn.cli.documents import failure, winner
 from cydnn.cli.reports.figures import shared_words, short_title
 from cydnn.cli.text import printable
 from cydnn.cli.workload import InputError, Record
-from cydnn.tuning.results import microseconds
+from cydnn.tuning.candidates import microseconds
 
 SUMMARY = "Show what got faster or slower between two runs of `cydnn bench --json`."
 _CONDITIONS = {"gpu": "GPU", "cudnn": "cuDNN", "cuda_driver": "CUDA driver", "cydnn": "cydnn"}

@@ -10,7 +10,7 @@ from importlib import metadata
 import cydnn
 from cydnn import capi
 from cydnn.runtime import devices, driver, libraries
-from cydnn.tuning.results import byte_size
+from cydnn.tuning.candidates import byte_size
 
 SUMMARY = "Print the devices, the versions and the libraries in use, and what is missing."
 _PACKAGES = ("numpy", "cuda-bindings", "cuda-core", "cuda-pathfinder", "ml_dtypes")

@@ -14,11 +14,10 @@ from cydnn.cli.info import cuda_text
 from cydnn.cli.workload import Entry, InputError, Record
 from cydnn.runtime import copies, devices, driver, libraries
 from cydnn.runtime.arrays import empty
-from cydnn.tuning import records
 from cydnn.tuning.convolution import ConvolutionProblem
-from cydnn.tuning.problems import REFUSALS
 from cydnn.tuning.scratch import Scratch
 from cydnn.tuning.timing import Replay, Stopwatch, Work
+from cydnn.tuning.ways import REFUSALS
 
 
 class DeviceLost(cydnn.Error):
@@ -104,11 +103,11 @@ class Run:
     def _search(self, problem: Any) -> Record:
         results = problem.search(self.handle, **self.options)
         found = None
-        if self.find and hasattr(problem, "_found") and not results.saved:
+        if self.find and not results.saved:
             terms = {name: self.options[name] for name in ("workspace_limit", "deterministic")}
             found = problem._found(self.handle, **terms)
         return {
-            "candidates": [records.candidate_record(row) for row in results],
+            "candidates": [row._record() for row in results],
             "find": next((index for index, row in enumerate(results) if row.choice == found), None),
             "search_seconds": results.seconds,
             "saved": results.saved,

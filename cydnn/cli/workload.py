@@ -7,10 +7,7 @@ from dataclasses import dataclass, replace
 from itertools import product
 from typing import Any, NamedTuple
 
-from cydnn._calls.families.convolution import MODE
 from cydnn._calls.families.convolve import DIRECTIONS
-from cydnn._calls.families.rnn import BIAS, CELL
-from cydnn._calls.options import DATA_TYPE, MATH_TYPE
 from cydnn.runtime.errors import ArgumentError, Error
 from cydnn.runtime.layouts import as_ints
 from cydnn.tuning.convolution import ConvolutionProblem
@@ -53,7 +50,10 @@ class Entry:
     @property
     def fields(self) -> Record:
         """The keywords that make the problem. Rare ones are there only if they are not the default."""
-        return KINDS[self.kind].describe(self.problem)
+        keywords = self.problem._keywords()
+        return {
+            name: list(value) if isinstance(value, tuple) else value for name, value in keywords.items()
+        }
 
     @property
     def record(self) -> Record:
@@ -73,52 +73,9 @@ def _convolution(input: Any, filter: Any, batch: int | None = None, **settings: 
     return ConvolutionProblem.of(x, w, **settings)
 
 
-def _describe_convolution(problem: ConvolutionProblem) -> Record:
-    conv, dtype, filters = problem.conv, DATA_TYPE.word(problem.x.data_type), problem.w.format_name
-    alike = problem.x.lanes > 1 or problem.x == problem.x.packed(filters)
-    format = filters if alike else problem.x.format_name
-    rare = {
-        "filter_format": (filters, format),
-        "mode": (MODE.word(conv.mode), "cross_correlation"),
-        "compute_type": (DATA_TYPE.word(conv.compute_type), problem._usual_compute_type(dtype)),
-        "math_type": (MATH_TYPE.word(conv.math_type), "default"),
-    }
-    return {
-        "input": list(problem.x.shape),
-        "filter": list(problem.w.shape),
-        **{name: list(getattr(conv, name)) for name in ("padding", "stride", "dilation")},
-        "groups": conv.groups,
-        "dtype": dtype,
-        "format": format,
-        "direction": problem.direction,
-        **{name: value for name, (value, usual) in rare.items() if value != usual},
-    }
-
-
 def _rnn(format: Any = None, direction: str = "forward", **settings: Any) -> Any:
     """An RNN has no format, and its gradients are timed only as part of training."""
     return RNNProblem.of(direction="training" if "backward" in direction else direction, **settings)
-
-
-def _describe_rnn(problem: RNNProblem) -> Record:
-    rnn = problem.rnn
-    rare = {
-        "projection_size": (rnn.projection_size, rnn.hidden_size),
-        "bias": (BIAS.word(rnn.bias), "double"),
-        "math_type": (MATH_TYPE.word(rnn.math_type), "default"),
-    }
-    return {
-        "cell": CELL.word(rnn.cell),
-        "input_size": rnn.input_size,
-        "hidden_size": rnn.hidden_size,
-        "batch": problem.x.batch,
-        "steps": problem.x.steps,
-        "layers": rnn.layers,
-        "bidirectional": rnn.directions > 1,
-        "dtype": DATA_TYPE.word(rnn.data_type),
-        "direction": problem.direction,
-        **{name: value for name, (value, usual) in rare.items() if value != usual},
-    }
 
 
 def _gemm(
@@ -140,23 +97,17 @@ def _gemm(
     return replace(problem, m=m, n=n, k=k, transpose=transpose)
 
 
-def _describe_gemm(problem: GemmProblem) -> Record:
-    fields = {name: getattr(problem, name) for name in ("m", "n", "k", "transpose", "batch", "dtype")}
-    return fields | ({"math_type": MATH_TYPE.word(problem.math_type)} if problem.math_type else {})
-
-
 class Kind(NamedTuple):
-    """One kind of problem: its class, and the way from keywords to it and back."""
+    """One kind of problem: its class, and the way from keywords to it."""
 
     cls: type
     make: Callable[..., Any]
-    describe: Callable[[Any], Record]
 
 
 KINDS = {
-    "convolution": Kind(ConvolutionProblem, _convolution, _describe_convolution),
-    "rnn": Kind(RNNProblem, _rnn, _describe_rnn),
-    "gemm": Kind(GemmProblem, _gemm, _describe_gemm),
+    "convolution": Kind(ConvolutionProblem, _convolution),
+    "rnn": Kind(RNNProblem, _rnn),
+    "gemm": Kind(GemmProblem, _gemm),
 }
 
 

@@ -5,14 +5,12 @@ from cydnn._calls.resources cimport Resource
 from typing import Any, Self
 
 from cydnn._calls.families.activation import MODE, Activation
-from cydnn._calls.families.layers import nan_option
 from cydnn._calls.generated import kinds
 from cydnn._calls.generated.activation import (
     cudnnActivationBackward, cudnnActivationForward, cudnnGetActivationDescriptorSwishBeta,
     cudnnSetActivationDescriptorSwishBeta)
 from cydnn._calls.generated.types import cudnnActivationMode_t
 from cydnn.descriptors.tensor import TensorDescriptor
-from cydnn.runtime.errors import ArgumentError
 
 
 cdef class ActivationDescriptor(Resource):
@@ -32,12 +30,12 @@ cdef class ActivationDescriptor(Resource):
 
     def __init__(self, mode: Any = "relu", coef: float | None = None, *, swish_beta: float = 1.0,
                  propagate_nan: bool = True) -> None:
-        self._create(checked(mode, coef, swish_beta, propagate_nan))
+        self._create(Activation.of(mode, coef, swish_beta, propagate_nan))
 
     def set(self, mode: Any = "relu", coef: float | None = None, *, swish_beta: float = 1.0,
             propagate_nan: bool = True) -> Self:
         """Describe another activation."""
-        checked(mode, coef, swish_beta, propagate_nan).write(self)
+        Activation.of(mode, coef, swish_beta, propagate_nan).write(self)
         return self
 
     @property
@@ -75,15 +73,6 @@ cdef class ActivationDescriptor(Resource):
         """dx = alpha * f'(x) * dy + beta * dx, where y = f(x)."""
         cudnnActivationBackward(
             handle, self, alpha, y_desc, y, dy_desc, dy, x_desc, x, beta, dx_desc, dx)
-
-
-cdef object checked(mode, coef, swish_beta, propagate_nan):
-    member = MODE.member(mode)
-    if coef is None:
-        if MODE.word(member) == "clipped_relu":
-            raise ArgumentError("the clipped ReLU needs its ceiling: pass coef, which is 6 for ReLU6")
-        coef = 1.0 if MODE.word(member) == "elu" else 0.0
-    return Activation(member, nan_option(propagate_nan), coef, swish_beta)
 
 
 kinds.Activation.cls = ActivationDescriptor

@@ -13,7 +13,7 @@ from cydnn._calls.generated import kinds
 from cydnn.descriptors.activation import ActivationDescriptor
 from cydnn.runtime.errors import ArgumentError, Error
 from cydnn.tuning.fused import Epilogue, FusedConvolutionProblem
-from cydnn.tuning.problems import as_choice
+from cydnn.tuning.choices import as_choice
 
 # After the arguments that `kept.run` reads. Each array follows its descriptor.
 cdef enum:

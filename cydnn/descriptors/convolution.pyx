@@ -24,7 +24,7 @@ from cydnn.descriptors.tensor import FilterDescriptor, TensorDescriptor
 from cydnn.runtime.errors import ArgumentError, Error
 from cydnn.runtime.layouts import as_int
 from cydnn.tuning.convolution import ConvolutionProblem
-from cydnn.tuning.problems import as_choice
+from cydnn.tuning.choices import as_choice
 from cydnn.tuning.results import SearchResults
 
 # After the arguments that `kept.run` reads: this descriptor, then each operand after its own.

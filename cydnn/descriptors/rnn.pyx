@@ -18,7 +18,7 @@ from cydnn.descriptors.rnn_data import RNNDataDescriptor
 from cydnn.descriptors.rnn_space import RNNSpace, space_of
 from cydnn.descriptors.tensor import TensorDescriptor
 from cydnn.runtime.errors import ArgumentTypeError
-from cydnn.tuning.problems import Algorithm
+from cydnn.tuning.choices import Algorithm
 from cydnn.tuning.results import SearchResults
 from cydnn.tuning.rnn import RNNProblem
 

@@ -3,6 +3,7 @@
 import cydnn._public  # noqa: F401 (it gives each kind its class)
 from cydnn._backend.engines import Engine, EngineInfo, Knob
 from cydnn._backend.operations import POINTWISE as _POINTWISE
+from cydnn._backend.symbolic import Tensor, constant, matmul, pointwise
 from cydnn.graph.graphs import OperationGraph
 from cydnn.graph.operations import (
     NormalizationGradients,
@@ -10,14 +11,17 @@ from cydnn.graph.operations import (
     convolution,
     convolution_backward_data,
     convolution_backward_filter,
+    index,
     normalization,
     normalization_backward,
     reduce,
     relu,
     resample,
+    reshape,
+    softmax,
+    transpose,
     where,
 )
-from cydnn.graph.tensors import Tensor, matmul, pointwise
 
 POINTWISE_MODES = tuple(_POINTWISE.members)
 
@@ -30,9 +34,11 @@ __all__ = [
     "Normalized",
     "OperationGraph",
     "Tensor",
+    "constant",
     "convolution",
     "convolution_backward_data",
     "convolution_backward_filter",
+    "index",
     "matmul",
     "normalization",
     "normalization_backward",
@@ -40,5 +46,8 @@ __all__ = [
     "reduce",
     "relu",
     "resample",
+    "reshape",
+    "softmax",
+    "transpose",
     "where",
 ]

@@ -7,12 +7,14 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from cydnn._backend import operations as backend
+from cydnn._backend.composites import Softmax
+from cydnn._backend.symbolic import Tensor, apply, number_of, pointwise, tensor_of
 from cydnn._calls.families.arithmetic import REDUCTION
 from cydnn._calls.families.convolution import Convolution
 from cydnn._calls.generated import kinds
-from cydnn.graph.tensors import Tensor, apply, number_of, pointwise, tensor_of
+from cydnn.descriptors.convolution import ConvolutionDescriptor
 from cydnn.runtime.errors import ArgumentError
-from cydnn.runtime.layouts import as_ints, as_shape
+from cydnn.runtime.layouts import as_int, as_ints, as_shape
 
 _KEYWORDS = "padding", "stride", "dilation", "groups", "mode", "compute_type", "math_type"
 
@@ -23,7 +25,7 @@ def _settings(conv: Any, like: Tensor, settings: dict[str, Any]) -> Convolution:
             f"a convolution has no setting {min(unknown)}; it has {', '.join(_KEYWORDS)}"
         )
     if conv is None:
-        conv = kinds.Convolution.cls(**settings, ndim=max(len(like.shape) - 2, 1))
+        conv = ConvolutionDescriptor(**settings, ndim=max(len(like.shape) - 2, 1))
     elif settings:
         raise ArgumentError(f"give a ConvolutionDescriptor or {', '.join(settings)}, not both")
     contents: Convolution = kinds.Convolution.contents_of(conv, "conv")
@@ -38,7 +40,7 @@ def convolution(x: Tensor, w: Tensor, conv: Any = None, **settings: Any) -> Tens
     x, w = tensor_of(x, "convolution: x"), tensor_of(w, "convolution: w")
     contents = _settings(conv, x, settings)
     operation = backend.Convolve("forward", contents, contents.output_shape(x.shape, w.shape))
-    return apply(operation, x, w, like=x)[0]
+    return apply(operation, x, w)[0]
 
 
 def convolution_backward_data(
@@ -47,7 +49,7 @@ def convolution_backward_data(
     """The gradient of sum(convolution(x, w) * dy) by x."""
     w, dy = (tensor_of(x, "convolution_backward_data") for x in (w, dy))
     operation = backend.Convolve("backward_data", _settings(conv, dy, settings), as_shape(x_shape))
-    return apply(operation, w, dy, like=dy)[0]
+    return apply(operation, w, dy)[0]
 
 
 def convolution_backward_filter(
@@ -56,7 +58,7 @@ def convolution_backward_filter(
     """The gradient of sum(convolution(x, w) * dy) by w."""
     x, dy = (tensor_of(a, "convolution_backward_filter") for a in (x, dy))
     operation = backend.Convolve("backward_filter", _settings(conv, x, settings), as_shape(w_shape))
-    return apply(operation, x, dy, like=x)[0]
+    return apply(operation, x, dy)[0]
 
 
 def relu(x: Tensor, **settings: float) -> Tensor:
@@ -75,13 +77,38 @@ def reduce(op: Any, x: Tensor, axis: Any = None) -> Tensor:
     The result is float32, unless x is float64.
     """
     rank = len(tensor_of(x, "reduce: x").shape)
-    axes = range(rank) if axis is None else as_ints(axis, "axis")
-    if not all(-rank <= a < rank for a in axes):
-        raise ArgumentError(f"reduce: {x.shape} has no axis {axis}")
-    operation = backend.Reduce(
-        REDUCTION.word(REDUCTION.member(op)), (*sorted({a % rank for a in axes}),)
-    )
-    return _wide(apply(operation, x)[0])
+    axes = {_axis("reduce", x, a) for a in (range(rank) if axis is None else as_ints(axis, "axis"))}
+    return apply(backend.Reduce(REDUCTION.word(REDUCTION.member(op)), tuple(sorted(axes))), x)[0]
+
+
+def softmax(x: Tensor, axis: int = -1) -> Tensor:
+    """exp(x) over its sum along an axis. cuDNN takes it between two products, as attention."""
+    return apply(Softmax(_axis("softmax", x, axis)), x)[0]
+
+
+def index(x: Tensor, axis: int) -> Tensor:
+    """The int32 index along an axis of each element of x, whose values play no part."""
+    return apply(backend.Index(_axis("index", x, axis) - len(x.shape)), x)[0]
+
+
+def reshape(x: Tensor, shape: Any) -> Tensor:
+    """The elements of a row-major tensor, in their order, under another shape."""
+    return apply(backend.Reshape(as_shape(shape)), tensor_of(x, "reshape: x"))[0]
+
+
+def transpose(x: Tensor, axes: Any) -> Tensor:
+    """The same memory with its axes in another order."""
+    order = tuple(_axis("transpose", x, axis) for axis in as_ints(axes, "axes"))
+    if sorted(order) != list(range(len(tensor_of(x, "transpose: x").shape))):
+        raise ArgumentError(f"transpose: {axes} must name each axis of {x.shape} once")
+    return apply(backend.Reshape(tuple(x.shape[axis] for axis in order), order), x)[0]
+
+
+def _axis(function: str, x: Tensor, axis: int) -> int:
+    rank = len(tensor_of(x, f"{function}: x").shape)
+    if not -rank <= as_int(axis, "axis") < rank:
+        raise ArgumentError(f"{function}: {x.shape} has no axis {axis}")
+    return int(axis) % rank
 
 
 def resample(x: Tensor, mode: Any, window: Any, padding: Any = 0, stride: Any = None) -> Tensor:
@@ -92,9 +119,8 @@ def resample(x: Tensor, mode: Any, window: Any, padding: Any = 0, stride: Any = 
     axes = max(len(tensor_of(x, "resample: x").shape) - 2, 0)
     given = {"window": window, "padding": padding, "stride": window if stride is None else stride}
     geometry = (as_ints(value, name, axes) for name, value in given.items())
-    return apply(backend.Resample(backend.RESAMPLE.word(backend.RESAMPLE.member(mode)), *geometry), x)[
-        0
-    ]
+    word = backend.RESAMPLE.word(backend.RESAMPLE.member(mode))
+    return apply(backend.Resample(word, *geometry), x)[0]
 
 
 class Normalized(NamedTuple):
@@ -126,8 +152,7 @@ def normalization(
     operation = backend.Normalize(backend.NORM.word(backend.NORM.member(mode)))
     if (epsilon := number_of(epsilon, "normalization: epsilon")) < 0:
         raise ArgumentError(f"normalization: epsilon must be 0 or more, not {epsilon}")
-    y, mean, inverse = apply(operation, *tensors, epsilon, like=x)
-    return Normalized(y, mean if mean is None else _wide(mean), _wide(inverse))
+    return Normalized(*apply(operation, *tensors, epsilon))
 
 
 def normalization_backward(
@@ -138,8 +163,7 @@ def normalization_backward(
         "normalization_backward", dy=dy, x=x, scale=scale, mean=mean, inverse=inverse_deviation
     )
     operation = backend.NormalizeBackward(backend.NORM.word(backend.NORM.member(mode)))
-    dx, dscale, dbias = apply(operation, *tensors, like=x)
-    return NormalizationGradients(dx, dscale.set(scale.dtype), dbias.set(scale.dtype))
+    return NormalizationGradients(*apply(operation, *tensors))
 
 
 def _tensors(function: str, **given: Any) -> list[Tensor | None]:
@@ -147,7 +171,3 @@ def _tensors(function: str, **given: Any) -> list[Tensor | None]:
         None if x is None and name in ("bias", "mean") else tensor_of(x, f"{function}: {name}")
         for name, x in given.items()
     ]
-
-
-def _wide(tensor: Tensor) -> Tensor:
-    return tensor.set("float64" if tensor.dtype == np.float64 else "float32")

@@ -11,7 +11,7 @@ from functools import partial
 from typing import Any, Self
 
 from cydnn._backend import tensors
-from cydnn._backend.engines import Configuration, Engine, OperationGraph
+from cydnn._backend.engines import Configuration, Engine, LoweredGraph
 from cydnn._backend.operations import Convolve
 from cydnn._calls.failures import not_supported
 from cydnn._calls.families.convolution import MODE, Convolution
@@ -23,19 +23,21 @@ from cydnn._calls.generated import types as t
 from cydnn._calls.options import DATA_TYPE, MATH_TYPE
 from cydnn.runtime.arrays import DeviceArray
 from cydnn.runtime.errors import ArgumentError, ArgumentTypeError, NotSupportedError
-from cydnn.runtime.layouts import Layout
 from cydnn.tuning import errata
+from cydnn.tuning.choices import Algorithm, Choice, Record, Repacked
 from cydnn.tuning.decisions import passing_over
 from cydnn.tuning.engines import SAFE_ALIGNMENT, engine_way, forbids, on_copies
 from cydnn.tuning.graph import GraphProblem, Node
-from cydnn.tuning.problems import REFUSALS, TOLERANCES, Algorithm, Repacked, Sample, Terms, Way
-from cydnn.tuning.searchable import Searchable
+from cydnn.tuning.keys import picked, unusual
+from cydnn.tuning.problems import Problem
+from cydnn.tuning.scratch import Operand, Sample
+from cydnn.tuning.ways import REFUSALS, TOLERANCES, Terms, Way
 
 _WHOLE_CHECK_FLOPS = 2e8
 
 
 @dataclass(frozen=True)
-class ConvolutionProblem(Searchable):
+class ConvolutionProblem(Problem):
     """One direction of a convolution, with its tensors. Make one with `of`.
 
     It needs no descriptors, so it also takes tensors of 2^31 elements and more.
@@ -46,6 +48,7 @@ class ConvolutionProblem(Searchable):
     x: Tensor
     w: Filter
     y: Tensor
+    _kind = "ConvolutionProblem"
 
     def __post_init__(self) -> None:
         if not isinstance(self.direction, str) or self.direction not in DIRECTIONS:
@@ -105,24 +108,44 @@ class ConvolutionProblem(Searchable):
             values = getattr(conv, name)
             if set(values) != {usual}:
                 words += [name, size(values if len(set(values)) > 1 else values[:1])]
-        words += [f"groups {conv.groups}"] * (conv.groups > 1)
-        words += [MODE.word(conv.mode)] * (conv.mode == t.CUDNN_CONVOLUTION)
+        if conv.groups > 1:
+            words.append(f"groups {conv.groups}")
+        if conv.mode == t.CUDNN_CONVOLUTION:
+            words.append(MODE.word(conv.mode))
         words += [DATA_TYPE.word(self.x.data_type), "/".join(dict.fromkeys(formats))]
-        return " ".join(words + [MATH_TYPE.word(conv.math_type)] * bool(conv.math_type))
+        return " ".join([*words, MATH_TYPE.word(conv.math_type)] if conv.math_type else words)
+
+    def _key(self) -> Record:
+        return picked(self, "direction conv x w y")
+
+    def _keywords(self) -> Record:
+        conv, dtype, filter_format = self.conv, DATA_TYPE.word(self.x.data_type), self.w.format_name
+        alike = self.x.lanes > 1 or self.x == self.x.packed(filter_format)
+        format = filter_format if alike else self.x.format_name
+        rare = {
+            "filter_format": (filter_format, format),
+            "mode": (MODE.word(conv.mode), "cross_correlation"),
+            "compute_type": (DATA_TYPE.word(conv.compute_type), self._usual_compute_type(dtype)),
+            "math_type": (MATH_TYPE.word(conv.math_type), "default"),
+        }
+        return {
+            "input": self.x.shape,
+            "filter": self.w.shape,
+            **{name: getattr(conv, name) for name in ("padding", "stride", "dilation", "groups")},
+            "dtype": dtype,
+            "format": format,
+            "direction": self.direction,
+            **unusual(rare),
+        }
 
     @property
     def _calls(self) -> Direction:
         return DIRECTIONS[self.direction]
 
     @property
-    def operands(self) -> tuple[str, ...]:
-        """The names of the arrays, in the order that a plan takes them."""
-        return self._calls.operands
-
-    @property
-    def layouts(self) -> tuple[Layout, ...]:
-        """The memory of each operand."""
-        return tuple(getattr(self, role).layout for role in self._calls.roles)
+    def _operands(self) -> tuple[Operand, ...]:
+        a, b, output = (Operand(name, getattr(self, name[-1]).layout) for name in self._calls.operands)
+        return a, b, output._replace(written=True)
 
     @property
     def flops(self) -> int:
@@ -161,7 +184,7 @@ class ConvolutionProblem(Searchable):
         if terms.alignment < SAFE_ALIGNMENT:
             yield self._legacy(handle, terms, Algorithm(self._calls.algorithms(0), t.CUDNN_FMA_MATH))
 
-    def _way(self, handle: Any, terms: Terms, choice: Any) -> Way:
+    def _way(self, handle: Any, terms: Terms, choice: Choice | int) -> Way:
         """A way that was chosen before."""
         if isinstance(choice, int):
             self._calls.check_algorithm(choice)
@@ -194,8 +217,8 @@ class ConvolutionProblem(Searchable):
         with suppress(*REFUSALS):
             for row in self._calls.find(handle, *self._descriptors(math_type), 32):
                 fits = workspace_limit is None or row.memory <= workspace_limit
-                sure = row.determinism or not deterministic
-                if fits and sure and not (row.status or forbids(self.conv.math_type, row.mathType)):
+                repeats = row.determinism or not deterministic
+                if fits and repeats and not (row.status or forbids(self.conv.math_type, row.mathType)):
                     return Algorithm(row.algo, row.mathType)
         return None
 
@@ -206,7 +229,7 @@ class ConvolutionProblem(Searchable):
             raise not_supported("the reference has no vector types, so it cannot check them")
         if self.flops <= _WHOLE_CHECK_FLOPS:
             a, b = (array.to_host() for array in inputs)
-            return [((), self._calls.expected(self.conv, a, b, shape))]
+            return [Sample((), self._calls.expected(self.conv, a, b, shape))]
         return [self._corners(inputs, group) for group in sorted({0, self.conv.groups - 1})]
 
     def _corners(self, inputs: Sequence[DeviceArray], group: int) -> Sample:
@@ -225,18 +248,18 @@ class ConvolutionProblem(Searchable):
         *read, written = map(index, self._calls.roles)
         a, b = (array[part].to_host() for array, part in zip(inputs, read, strict=True))
         shape = (*(len(range(s.start, s.stop, s.step)) for s in written), *self.layouts[-1].shape[2:])
-        return written, self._calls.expected(self.conv._replace(groups=1), a, b, shape)
+        return Sample(written, self._calls.expected(self.conv._replace(groups=1), a, b, shape))
 
-    def _graph(self, handle: Any, terms: Terms) -> OperationGraph:
+    def _graph(self, handle: Any, terms: Terms) -> LoweredGraph:
         if self.x.lanes > 1:
             raise not_supported("vector types run through the legacy call")
         layouts = tensors.in_one_format(self.layouts, self.w.format_name)
         *inputs, output = (tensors.tensor(x, n, terms.alignment) for n, x in enumerate(layouts))
         operation = Convolve(self.direction, self.conv, layouts[-1].shape, terms.alpha, terms.beta)
         wide = self.conv.compute_type == t.CUDNN_DATA_DOUBLE
-        return OperationGraph(handle, [operation.lower(inputs, [output], wide)], len(layouts))
+        return LoweredGraph(handle, [operation.lower(inputs, [output], wide)], len(layouts))
 
-    def _engine(self, handle: Any, graph: OperationGraph, configuration: Configuration) -> Way:
+    def _engine(self, handle: Any, graph: LoweredGraph, configuration: Configuration) -> Way:
         way = engine_way(graph, configuration, self.conv.math_type, self.direction)
         return errata.doubted(way, handle, self.layouts[-1])
 
@@ -248,7 +271,7 @@ class ConvolutionProblem(Searchable):
         return replace(self, x=self.x.packed(format), w=self.w.packed(format), y=self.y.packed(format))
 
     def _legacy(self, handle: Any, terms: Terms, choice: Algorithm) -> Way:
-        notes = ("nondeterministic",) * (choice.algo in self._calls.nondeterministic)
+        notes = ("nondeterministic",) if choice.algo in self._calls.nondeterministic else ()
         build = partial(_LegacyRunner, handle, self, choice, terms)
         forbidden = forbids(self.conv.math_type, choice.math_type)
         way = Way(choice, choice.math_type, notes, build, forbidden)

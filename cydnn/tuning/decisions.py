@@ -5,10 +5,14 @@ from __future__ import annotations
 import logging
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
+from typing import TYPE_CHECKING
 
 from cydnn.runtime.errors import Error
-from cydnn.tuning.problems import REFUSALS, Problem, Way
-from cydnn.tuning.results import Candidate, microseconds, refusals_text
+from cydnn.tuning.candidates import Candidate, microseconds, refusals_text
+from cydnn.tuning.ways import REFUSALS, Way
+
+if TYPE_CHECKING:
+    from cydnn import Problem
 
 LOGGER = logging.getLogger("cydnn")
 

@@ -11,7 +11,7 @@ from cydnn._calls.families.blas import loaded_version as cublas_version
 from cydnn.runtime import devices, libraries
 from cydnn.runtime.errors import ArgumentError
 from cydnn.runtime.layouts import Layout
-from cydnn.tuning.problems import Way
+from cydnn.tuning.ways import Way
 
 Exclusions = int | str | Iterable[int | str]
 

@@ -11,9 +11,11 @@ from typing import Any, NamedTuple, Self
 
 import numpy as np
 
+from cydnn._backend import symbolic
 from cydnn._backend.engines import MODES, Engine
 from cydnn._backend.operations import Convolve, Operation, Pointwise
 from cydnn._calls.failures import not_supported
+from cydnn._calls.families import activation as activations
 from cydnn._calls.families import bias_activation
 from cydnn._calls.families.activation import Activation
 from cydnn._calls.families.convolution import Convolution
@@ -24,13 +26,14 @@ from cydnn._calls.generated import kinds
 from cydnn.runtime import copies
 from cydnn.runtime.arrays import DeviceArray, array_at
 from cydnn.runtime.errors import ArgumentTypeError, NotSupportedError
-from cydnn.runtime.layouts import Layout
 from cydnn.tuning import engines, errata, planner
+from cydnn.tuning.choices import Algorithm, Choice, Record, Unfused
 from cydnn.tuning.convolution import ConvolutionProblem
 from cydnn.tuning.decisions import passing_over
-from cydnn.tuning.graph import GraphProblem, Node, check_unscaled
-from cydnn.tuning.problems import Algorithm, Sample, Terms, Unfused, Way
-from cydnn.tuning.searchable import Searchable
+from cydnn.tuning.graph import GraphBacked, GraphProblem, check_unscaled
+from cydnn.tuning.keys import picked, unusual
+from cydnn.tuning.scratch import Operand, Sample
+from cydnn.tuning.ways import Terms, Way
 
 IDENTITY = Activation(c.CUDNN_ACTIVATION_IDENTITY, c.CUDNN_NOT_PROPAGATE_NAN, 0.0)
 # For each activation with a coefficient, its pointwise mode and the name of that setting.
@@ -51,12 +54,43 @@ class Epilogue(NamedTuple):
 
 
 @dataclass(frozen=True)
-class FusedConvolutionProblem(Searchable):
+class FusedConvolutionProblem(GraphBacked):
     """y = f(alpha1 * conv(x, w) + alpha2 * z + bias). Its plans take (x, w, bias, z, y), or no z."""
 
     convolution: ConvolutionProblem
     bias: Tensor
     epilogue: Epilogue
+    _kind = "FusedConvolutionProblem"
+
+    @classmethod
+    def of(
+        cls,
+        input: Any,
+        filter: Any,
+        dtype: Any = "float32",
+        format: Any = None,
+        *,
+        activation: Any = "relu",
+        coef: float | None = None,
+        residual: bool = False,
+        alpha1: float = 1.0,
+        alpha2: float = 1.0,
+        **settings: Any,
+    ) -> Self:
+        """From the arguments of `ConvolutionProblem.of`, and what follows the convolution.
+
+        `activation` is a mode of `ActivationDescriptor`, or None, and `coef` its ceiling, scale or beta.
+        """
+        plain = ConvolutionProblem.of(input, filter, dtype, format, direction="forward", **settings)
+        y, mode = plain.y, activations.MODE.member("identity" if activation is None else activation)
+        if mode == c.CUDNN_ACTIVATION_SWISH:
+            function = Activation.of(mode, None, 1.0 if coef is None else float(coef), True)
+        else:
+            function = Activation.of(mode, None if coef is None else float(coef), 1.0, True)
+        bias_type = "float32" if y.dtype.kind in "iu" else y.data_type
+        bias = Tensor.of((1, y.shape[1], *[1] * len(y.shape[2:])), bias_type, y.nearest_format)
+        epilogue = Epilogue(function, float(alpha1), float(alpha2) if residual else None)
+        return cls._in_c_order(epilogue, plain.conv, plain.x, plain.w, bias, y)
 
     @classmethod
     def _in_c_order(
@@ -67,33 +101,37 @@ class FusedConvolutionProblem(Searchable):
         return cls(ConvolutionProblem("forward", conv, x, w, rest[-1]), bias, epilogue)
 
     def __str__(self) -> str:
-        steps = "residual" * self._adds, "bias", self.epilogue.activation.formula[0]
-        return f"{self.convolution} with {', '.join(s for s in steps if s not in ('', 'identity'))}"
+        steps, mode = (
+            ["residual", "bias"] if self._adds else ["bias"],
+            self.epilogue.activation.formula[0],
+        )
+        return f"{self.convolution} with {', '.join(steps if mode == 'identity' else [*steps, mode])}"
+
+    def _key(self) -> Record:
+        epilogue = picked(self.epilogue, "activation alpha1 alpha2")
+        return {"convolution": self.convolution._key(), **picked(self, "bias"), "epilogue": epilogue}
+
+    def _keywords(self) -> Record:
+        (activation, alpha1, alpha2), plain = self.epilogue, self.convolution._keywords()
+        del plain["direction"]
+        mode, coef = activation.formula
+        rare = {
+            "coef": (coef if mode in _SETTINGS else None, None),
+            "residual": (self._adds, False),
+            "alpha1": (alpha1, 1),
+            "alpha2": (1 if alpha2 is None else alpha2, 1),
+        }
+        return {**plain, "activation": mode, **unusual(rare)}
 
     @property
     def _adds(self) -> bool:
         return self.epilogue.alpha2 is not None
 
     @property
-    def operands(self) -> tuple[str, ...]:
-        """The names of the arrays, in the order that a plan takes them."""
-        return "x", "w", "bias", *["z"] * self._adds, "y"
-
-    @property
-    def layouts(self) -> tuple[Layout, ...]:
-        """The memory of each operand."""
-        x, w, y = self.convolution.layouts
-        return x, w, self.bias.layout, *[y] * self._adds, y
-
-    @property
-    def in_place(self) -> int | None:
-        """The operand that the output may be."""
-        return 3 if self._adds else None
-
-    @property
-    def flops(self) -> int:
-        """The convolution's multiplications and additions."""
-        return self.convolution.flops
+    def _operands(self) -> tuple[Operand, ...]:
+        x, w, y = self.convolution._operands
+        residual = [Operand("z", y.layout, may_be_output=True)] if self._adds else []
+        return x, w, Operand("bias", self.bias.layout), *residual, y
 
     @property
     def tolerance(self) -> float:
@@ -104,25 +142,25 @@ class FusedConvolutionProblem(Searchable):
     def _graph(self) -> GraphProblem:
         """cuDNN's precompiled kernels need this order of the sums, and these types between them."""
         (activation, alpha1, alpha2), plain = self.epilogue, self.convolution
-        steps: list[tuple[Operation, tuple[int, ...]]] = [
-            (Convolve("forward", plain.conv, plain.y.shape, alpha1), (0, 1))
-        ]
-        steps += [(Pointwise("add", (("scale", alpha2),)), (3,))] if alpha2 is not None else []
-        steps += [(Pointwise("add"), (2,))]
+        *inputs, y = (symbolic.Tensor._of(x.layout).set(name=x.name) for x in self._operands)
+        x, w, bias, *residual = inputs
+        between = y.layout.compacted()._replace(dtype=np.promote_types(y.dtype, np.float32))
+
+        def step(operation: Operation, *operands: symbolic.Tensor) -> symbolic.Tensor:
+            (result,) = symbolic.apply(operation, *operands)
+            return result.set(between.dtype, strides=between.strides)
+
+        total = step(Convolve("forward", plain.conv, y.shape, alpha1), x, w)
+        if alpha2 is not None:
+            total = step(Pointwise("add", (("scale", alpha2),)), total, *residual)
+        total = step(Pointwise("add"), total, bias)
         mode, coef = activation.formula
         if mode in _SETTINGS:
-            steps += [(Pointwise(_SETTINGS[mode][0], ((_SETTINGS[mode][1], coef),)), ())]
+            total = step(Pointwise(_SETTINGS[mode][0], ((_SETTINGS[mode][1], coef),)), total)
         elif mode != "identity":
-            steps += [(Pointwise(mode), ())]
-        count, y = len(self.operands), self.layouts[-1]
-        results = [*range(count, count + len(steps) - 1), count - 1]
-        nodes = [
-            Node(operation, (*results[max(index - 1, 0) : index], *others), (results[index],))
-            for index, (operation, others) in enumerate(steps)
-        ]
-        between = y.compacted()._replace(dtype=np.promote_types(y.dtype, np.float32))
-        tensors = self.layouts + (between,) * (len(steps) - 1)
-        return GraphProblem(self.operands, 1, (), tensors, tuple(nodes), plain.conv.math_type)
+            total = step(Pointwise(mode), total)
+        total.layout, total.name = y.layout, y.name
+        return GraphProblem.of(inputs, total)
 
     def _ways(self, handle: Any, terms: Terms) -> Iterator[Way]:
         """The fused engines that the heuristics prefer, separate kernels, and then the rest."""
@@ -131,17 +169,19 @@ class FusedConvolutionProblem(Searchable):
         if plain.x.dtype.kind not in "iu":
             fused, fallbacks = (self._engines(handle, terms, mode) for mode in MODES)
             # The fused engines for depthwise filters are the general ones, which are slow.
-            order = -1 if plain.conv.groups > 1 == plain.w.shape[1] else 1
-            yield from chain(*[fused, self._unfused(handle, terms)][::order], fallbacks)
+            unfused, is_depthwise = (
+                self._unfused(handle, terms),
+                plain.conv.groups > 1 and plain.w.shape[1] == 1,
+            )
+            yield from (
+                chain(unfused, fused, fallbacks) if is_depthwise else chain(fused, unfused, fallbacks)
+            )
         yield self._way(handle, terms, _LEGACY)
 
     def _engines(self, handle: Any, terms: Terms, mode: int) -> Iterator[Way]:
         if handle.device != "cpu":
             for way in self._graph._ways(handle, terms, [mode]):
                 yield errata.doubted(way, handle, self.layouts[-1])
-
-    def _definition(self, terms: Terms) -> GraphProblem:
-        return self._graph
 
     def _unfused(self, handle: Any, terms: Terms) -> Iterator[Way]:
         with passing_over("separate kernels", self, logging.INFO):
@@ -150,10 +190,10 @@ class FusedConvolutionProblem(Searchable):
             yield self._way(handle, terms, Unfused(best.choice))
 
     def _last_resorts(self, handle: Any, terms: Terms) -> Iterator[Way]:
-        """None: the separate kernels have the convolution's."""
+        """None, since the unfused way falls back on those of the convolution."""
         return iter(())
 
-    def _way(self, handle: Any, terms: Terms, choice: Any) -> Way:
+    def _way(self, handle: Any, terms: Terms, choice: Choice | int) -> Way:
         """A way that was chosen before."""
         check_unscaled(terms)
         plain = self.convolution
@@ -175,10 +215,10 @@ class FusedConvolutionProblem(Searchable):
     def _samples(self, inputs: Sequence[DeviceArray]) -> list[Sample]:
         """The convolution's samples, with what follows it."""
         (activation, alpha1, alpha2), samples = self.epilogue, []
-        for index, sums in self.convolution._samples(inputs[:2]):
+        for index, sums, _ in self.convolution._samples(inputs[:2]):
             total = alpha1 * sums + inputs[2][:, index[1] if index else ...].to_host().astype(float)
             total += alpha2 * inputs[3][index].to_host().astype(float) if alpha2 else 0
-            samples.append((index, activation.forward(total)))
+            samples.append(Sample(index, activation.forward(total)))
         return samples
 
     def _plain(self, terms: Terms) -> Terms:
@@ -226,7 +266,7 @@ class _LegacyRunner(_Steps):
                 handle, self.x, self.w, self.conv, self.y, self.algo
             )
         except NotSupportedError:
-            hint = "; int8 needs NHWC or vectors" * (problem.convolution.x.dtype.kind in "iu")
+            hint = "; int8 needs NHWC or vectors" if problem.convolution.x.dtype.kind in "iu" else ""
             raise not_supported(f"the algorithm does not take this problem{hint}") from None
 
     def run(self, handle: Any, addresses: Sequence[int], workspace: int) -> None:

@@ -20,8 +20,11 @@ from cydnn.runtime.arrays import DeviceArray
 from cydnn.runtime.dtypes import as_dtype
 from cydnn.runtime.errors import ArgumentError, ArgumentTypeError
 from cydnn.runtime.layouts import Layout, as_int, as_shape
-from cydnn.tuning.problems import TOLERANCES, Algorithm, Sample, Terms, Way
-from cydnn.tuning.searchable import Searchable
+from cydnn.tuning.choices import Algorithm, Choice, Record
+from cydnn.tuning.keys import picked, unusual
+from cydnn.tuning.problems import Problem
+from cydnn.tuning.scratch import Operand, Sample
+from cydnn.tuning.ways import Terms, Way
 
 TRANSPOSES = "NN", "NT", "TN", "TT"
 _AUTOTUNE_SINCE = 130100
@@ -29,7 +32,7 @@ _CHECKED = 2, 48, 48  # about how many matrices, rows and columns
 
 
 @dataclass(frozen=True)
-class GemmProblem(Searchable):
+class GemmProblem(Problem):
     """c = op(a) op(b) on packed, row-major arrays, where c is m by n. Make one with `of`.
 
     `transpose` has a T for each of a and b that is stored transposed: a as (k, m), b as (n, k). With
@@ -43,6 +46,7 @@ class GemmProblem(Searchable):
     transpose: str
     batch: int
     math_type: t.cudnnMathType_t
+    _kind = "GemmProblem"
 
     def __post_init__(self) -> None:
         for name in "m", "n", "k", "batch":
@@ -81,65 +85,57 @@ class GemmProblem(Searchable):
         )
 
     def __str__(self) -> str:
-        words = [
-            f"gemm {self.transpose} m {self.m} n {self.n} k {self.k}",
-            f"batch {self.batch}" * (self.batch > 1),
-            self.dtype,
-            MATH_TYPE.word(self.math_type) * bool(self.math_type),
-        ]
-        return " ".join(filter(None, words))
+        batch = f" batch {self.batch}" if self.batch > 1 else ""
+        math_type = f" {MATH_TYPE.word(self.math_type)}" if self.math_type else ""
+        return f"gemm {self.transpose} m {self.m} n {self.n} k {self.k}{batch} {self.dtype}{math_type}"
+
+    def _key(self) -> Record:
+        return picked(self, "m n k dtype transpose batch math_type")
+
+    def _keywords(self) -> Record:
+        rare = {"math_type": (MATH_TYPE.word(self.math_type), "default")}
+        return picked(self, "m n k transpose batch dtype") | unusual(rare)
 
     @property
-    def operands(self) -> tuple[str, ...]:
-        """The names of the arrays, in the order that a plan takes them."""
-        return "a", "b", "c"
-
-    @property
-    def layouts(self) -> tuple[Layout, ...]:
-        """The memory of each operand."""
+    def _operands(self) -> tuple[Operand, ...]:
         shapes = (self.m, self.k), (self.k, self.n), (self.m, self.n)
-        batch = (self.batch,) * (self.batch > 1)
-        return tuple(
+        batch = (self.batch,) if self.batch > 1 else ()
+        a, b, c = (
             Layout.packed(as_dtype(self.dtype), (*batch, *(shape[::-1] if op == "T" else shape)))
             for shape, op in zip(shapes, f"{self.transpose}N", strict=True)
         )
+        return Operand("a", a), Operand("b", b), Operand("c", c, written=True)
 
     @property
     def flops(self) -> int:
         """The multiplications and additions."""
         return 2 * self.batch * self.m * self.n * self.k
 
-    @property
-    def tolerance(self) -> float:
-        """The relative error past which a result is wrong, and not merely rounded."""
-        return TOLERANCES[self.dtype]
-
     def _math_types(self) -> tuple[t.cudnnMathType_t, ...]:
         if self.dtype != "float32":
             return (t.CUDNN_DEFAULT_MATH,)
-        return t.CUDNN_FMA_MATH, *[t.CUDNN_TENSOR_OP_MATH] * (self.math_type != t.CUDNN_FMA_MATH)
+        if self.math_type == t.CUDNN_FMA_MATH:
+            return (t.CUDNN_FMA_MATH,)
+        return t.CUDNN_FMA_MATH, t.CUDNN_TENSOR_OP_MATH
 
     def _ways(self, handle: Any, terms: Terms) -> Iterator[Way]:
         """cuBLAS's own choice, as in `blas.matmul`, then its autotuner; for float32, also with TF32."""
         on_gpu = handle.device != "cpu"
         algos = [t.CUBLAS_GEMM_DEFAULT]
-        algos += [t.CUBLAS_GEMM_AUTOTUNE] * (on_gpu and loaded_version() >= _AUTOTUNE_SINCE)
+        if on_gpu and loaded_version() >= _AUTOTUNE_SINCE:
+            algos.append(t.CUBLAS_GEMM_AUTOTUNE)
         for algo in algos:
             for math_type in self._math_types()[: None if on_gpu else 1]:
                 yield self._way(handle, terms, Algorithm(algo, math_type))
 
-    def _last_resorts(self, handle: Any, terms: Terms) -> Iterator[Way]:
-        """There are none."""
-        return iter(())
-
-    def _way(self, handle: Any, terms: Terms, choice: Any) -> Way:
+    def _way(self, handle: Any, terms: Terms, choice: Choice | int) -> Way:
         """A way that was chosen before."""
         if not isinstance(choice, Algorithm) or type(choice.algo) is not t.cublasGemmAlgo_t:
             raise ArgumentTypeError(f"{choice!r} is no way to run a GEMM")
         allowed = choice.math_type in self._math_types()
         forbidden = None if allowed else "the problem does not allow that math type"
         # Each handle tunes anew, and may settle on another kernel.
-        notes = ("nondeterministic",) * (choice.algo == t.CUBLAS_GEMM_AUTOTUNE)
+        notes = ("nondeterministic",) if choice.algo == t.CUBLAS_GEMM_AUTOTUNE else ()
         return Way(
             choice, choice.math_type, notes, partial(_Runner, handle, self, choice, terms), forbidden
         )
@@ -151,13 +147,13 @@ class GemmProblem(Searchable):
             for size, most in zip((self.batch, self.m, self.n), _CHECKED, strict=True)
             for step in [-(-size // most)]
         )
-        first = (batch,) * (self.batch > 1)
+        first = (batch,) if self.batch > 1 else ()
         a, b = (
             array.transpose(*range(len(first)), -1, -2) if op == "T" else array
             for array, op in zip(inputs, self.transpose, strict=True)
         )
         factors = a[*first, rows].to_host(), b[*first, np.s_[:], columns].to_host()
-        return [((*first, rows, columns), reference.product(*factors))]
+        return [Sample((*first, rows, columns), reference.product(*factors))]
 
 
 class _Runner:

@@ -2,55 +2,77 @@
 
 from __future__ import annotations
 
+from abc import abstractmethod
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from functools import partial
-from typing import Any, NamedTuple
+from typing import Any, Self
 
 import numpy as np
 
-from cydnn._backend import tensors
-from cydnn._backend.engines import MODES, Configuration, Engine, OperationGraph
-from cydnn._backend.operations import Array, Convolve, Operation, Pointwise, Reduce
+from cydnn._backend import numbering, tensors
+from cydnn._backend.engines import MODES, Configuration, Engine, LoweredGraph
+from cydnn._backend.execution import TENSOR_LIMIT
+from cydnn._backend.numbering import Node
+from cydnn._backend.operations import Array, Convolve, Matmul, Pointwise, Reduce
+from cydnn._backend.symbolic import Tensor, tensor_of
 from cydnn._calls.failures import not_supported
 from cydnn._calls.families.common import blend
 from cydnn._calls.generated import types as t
+from cydnn._calls.options import MATH_TYPE
 from cydnn.runtime import copies
 from cydnn.runtime.arrays import DeviceArray, array_at
 from cydnn.runtime.errors import ArgumentError, ArgumentTypeError, host_memory
 from cydnn.runtime.layouts import Layout
 from cydnn.tuning import engines, trust
+from cydnn.tuning.choices import Choice, OwnKernel, Record, Rewritten
 from cydnn.tuning.decisions import passing_over
-from cydnn.tuning.problems import REFUSALS, TOLERANCES, OwnKernel, Rewritten, Runner, Sample, Terms, Way
-from cydnn.tuning.searchable import Searchable
+from cydnn.tuning.keys import picked
+from cydnn.tuning.problems import Problem
+from cydnn.tuning.scratch import Operand, Sample
 from cydnn.tuning.stepwise.runner import StepwiseRunner
+from cydnn.tuning.ways import REFUSALS, Runner, Terms, Way
 
 _REFERENCE_ENGINE = Engine(0)
 _STEPWISE = OwnKernel("stepwise")
 _FOLDING = "folding axes"
 
 
-class Node(NamedTuple):
-    """An operation, and the numbers of its tensors."""
-
-    operation: Operation
-    inputs: tuple[int | None, ...]
-    outputs: tuple[int | None, ...]
-
-
 @dataclass(frozen=True)
-class GraphProblem(Searchable):
-    """Operations in an order that computes each tensor before its use. `cydnn.graph` makes one.
+class GraphProblem(Problem):
+    """Operations in an order that computes each tensor before its use. Make one with `of`.
 
     `tensors` are the inputs, the outputs, the constants, and then those that are never stored.
     """
 
-    operands: tuple[str, ...]
+    operands: tuple[str, ...] = field()
     outputs: int
     constants: tuple[float, ...]
     tensors: tuple[Layout, ...]
     nodes: tuple[Node, ...]
     math_type: t.cudnnMathType_t = t.CUDNN_DEFAULT_MATH
+    _kind = "GraphProblem"
+
+    @classmethod
+    def of(cls, inputs: Any, outputs: Any, *, math_type: Any = None) -> Self:
+        """All that computes `outputs` from `inputs`, which are tensors of `cydnn.graph`.
+
+        `math_type` is by default that of its convolution.
+        """
+        inputs, outputs = _listed(inputs, "inputs"), _listed(outputs, "outputs")
+        steps = numbering.steps_to(outputs)
+        _check_ends(
+            inputs, outputs, [x for step in steps for x in step.inputs if isinstance(x, Tensor)]
+        )
+        names = [str(x.name or f"input {n}") for n, x in enumerate(inputs)]
+        names += [str(x.name or f"output {n}") for n, x in enumerate(outputs)]
+        if math_type is None:
+            convolutions = (step.operation for step in steps if isinstance(step.operation, Convolve))
+            math_type = next((operation.conv.math_type for operation in convolutions), "default")
+        numbered = numbering.numbered(inputs + outputs, steps)
+        if len(names) + len(numbered.constants) > TENSOR_LIMIT:
+            raise ArgumentError(f"a graph has at most {TENSOR_LIMIT} inputs, outputs and numbers")
+        return cls(tuple(names), len(outputs), *numbered, MATH_TYPE.member(math_type))
 
     def __str__(self) -> str:
         def words(part: slice) -> str:
@@ -61,9 +83,12 @@ class GraphProblem(Searchable):
         return f"{steps}: {words(np.s_[: -self.outputs])} -> {words(np.s_[-self.outputs :])}"
 
     @property
-    def layouts(self) -> tuple[Layout, ...]:
-        """The memory of each operand."""
-        return self.tensors[: len(self.operands)]
+    def _operands(self) -> tuple[Operand, ...]:
+        first_output = len(self.operands) - self.outputs
+        return tuple(
+            Operand(name, self.tensors[n], written=n >= first_output)
+            for n, name in enumerate(self.operands)
+        )
 
     @property
     def flops(self) -> int:
@@ -71,13 +96,31 @@ class GraphProblem(Searchable):
         return sum(
             node.operation.flops(*(self.tensors[n].shape for n in node.inputs if n is not None))
             for node in self.nodes
-            if hasattr(node.operation, "flops")
         )
 
+    def _key(self) -> Record:
+        nodes = []
+        for node in self.nodes:
+            operation = picked(node.operation, node.operation.stored_fields)
+            if node.operation.tagged:
+                operation["class"] = type(node.operation).__name__
+            nodes.append({"operation": operation, **picked(node, "inputs outputs")})
+        return {**picked(self, "operands outputs constants tensors math_type"), "nodes": nodes}
+
+    def _keywords(self) -> Record:
+        symbols = numbering.symbolic(self._numbered, len(self.operands))
+        named = [tensor.set(name=name) for tensor, name in zip(symbols, self.operands, strict=False)]
+        inputs, outputs = named[: -self.outputs], named[-self.outputs :]
+        return {"inputs": inputs, "outputs": outputs, "math_type": MATH_TYPE.word(self.math_type)}
+
     @property
-    def tolerance(self) -> float:
-        """The relative error past which a result is wrong, and not merely rounded."""
-        return max(TOLERANCES.get(layout.dtype.name, 0) for layout in self.layouts) or 1e-2
+    def _numbered(self) -> numbering.Numbered:
+        return numbering.Numbered(self.constants, self.tensors, self.nodes)
+
+    @property
+    def _expanded(self) -> GraphProblem:
+        """The same graph in primitive operations."""
+        return replace(self, **numbering.expanded(self._numbered, len(self.operands))._asdict())
 
     def evaluate(self, *inputs: Any) -> list[Array]:
         """The outputs in float64, from NumPy arrays, with no rounding between the operations."""
@@ -96,13 +139,19 @@ class GraphProblem(Searchable):
 
     def _samples(self, inputs: Sequence[DeviceArray]) -> list[Sample]:
         """Each output, whole."""
-        return [((), x) for x in self.evaluate(*(array.to_host() for array in inputs))]
+        outputs = self.evaluate(*(array.to_host() for array in inputs))
+        return [Sample((), values, output) for output, values in enumerate(outputs)]
 
-    def lowered(self, handle: Any, alignment: int) -> OperationGraph:
+    def lowered(self, handle: Any, alignment: int) -> LoweredGraph:
         """The backend's descriptors."""
+        return self._expanded._lowered(handle, alignment)
+
+    def _lowered(self, handle: Any, alignment: int) -> LoweredGraph:
         rank = max(3, *(len(layout.shape) for layout in self.tensors))
         layouts = [tensors.with_rank(layout, rank) for layout in self.tensors]
-        layouts = tensors.in_one_format(layouts, "NHWC") if rank > 3 else layouts
+        if rank > 3:
+            has_product = any(isinstance(node.operation, Matmul) for node in self.nodes)
+            layouts = tensors.in_one_format(layouts, "NCHW" if has_product else "NHWC")
         stored = len(self.operands)
         made: dict[int | None, Any] = {
             n: tensors.tensor(
@@ -120,10 +169,10 @@ class GraphProblem(Searchable):
             for node in self.nodes
         ]
         constants = [np.array(x, layouts[n].dtype) for n, x in enumerate(self.constants, stored)]
-        return OperationGraph(handle, operations, stored, constants)
+        return LoweredGraph(handle, operations, stored, constants)
 
     def _definition(self, terms: Terms) -> GraphProblem:
-        return self
+        return self._expanded
 
     def _ways(self, handle: Any, terms: Terms, modes: Sequence[int] = MODES) -> Iterator[Way]:
         """The engines, in the heuristics' order."""
@@ -136,14 +185,14 @@ class GraphProblem(Searchable):
             for configuration in graph.suggestions(modes):
                 yield self._engine(graph, configuration, terms)
 
-    def _last_resorts(self, handle: Any, terms: Terms) -> Iterator[Way]:
+    def _last_resorts(self, handle: Any, terms: Terms, owner: Problem | None = None) -> Iterator[Way]:
         """Every engine with its default knobs, which if it refuses gives cuDNN's reason.
 
         If cuDNN takes the graph and is not trusted with it, the graph's folded form, and our kernel.
         """
-        if handle.device != "cpu" and not trust.has_refused(handle, self):
+        if handle.device != "cpu" and not trust.has_refused(handle, owner or self):
             yield from self._every_engine(handle, terms)
-        if trust.has_refused(handle, self):
+        if trust.has_refused(handle, owner or self):
             if folded := self._folded:
                 for way in folded._ways(handle, terms):
                     yield way._replace(choice=Rewritten(_FOLDING, way.choice))
@@ -158,11 +207,11 @@ class GraphProblem(Searchable):
                 way = Way(engine, self.math_type, (), partial(_ReferenceRunner, self), str(error))
             yield way
 
-    def _way(self, handle: Any, terms: Terms, choice: Any) -> Way:
+    def _way(self, handle: Any, terms: Terms, choice: Choice | int) -> Way:
         """A way that was chosen before."""
         check_unscaled(terms)
         if choice == _STEPWISE:
-            return Way(choice, t.CUDNN_FMA_MATH, (), partial(StepwiseRunner, self))
+            return Way(choice, t.CUDNN_FMA_MATH, (), partial(StepwiseRunner, self._expanded))
         if isinstance(choice, Rewritten) and choice.rewrite == _FOLDING and (folded := self._folded):
             return folded._way(handle, terms, choice.choice)._replace(choice=choice)
         if not isinstance(choice, Engine):
@@ -182,7 +231,7 @@ class GraphProblem(Searchable):
         folded = tensors.folded(self.tensors, len(self.operands))
         return None if folded is None else replace(self, tensors=folded)
 
-    def _engine(self, graph: OperationGraph, configuration: Configuration, terms: Terms) -> Way:
+    def _engine(self, graph: LoweredGraph, configuration: Configuration, terms: Terms) -> Way:
         first, *others = (node.operation for node in self.nodes)
         operation = first.direction if isinstance(first, Convolve) and not others else "graph"
         return self._finish(engines.engine_way(graph, configuration, self.math_type, operation), terms)
@@ -190,7 +239,7 @@ class GraphProblem(Searchable):
     def _finish(self, way: Way, terms: Terms) -> Way:
         starts = [
             (n, self.tensors[n], node.operation.identity)
-            for node in self.nodes
+            for node in self._expanded.nodes
             for n in node.outputs
             if isinstance(node.operation, Reduce) and n is not None and n < len(self.operands)
         ]
@@ -200,6 +249,60 @@ class GraphProblem(Searchable):
         if terms.alignment < engines.SAFE_ALIGNMENT:
             way = engines.on_copies(way, terms, self.layouts, self.layouts, self.outputs)
         return way
+
+
+class GraphBacked(Problem):
+    """A problem that needs to give only its graph, its key and its keywords."""
+
+    @property
+    @abstractmethod
+    def _graph(self) -> GraphProblem: ...
+
+    @property
+    def _operands(self) -> tuple[Operand, ...]:
+        return self._graph._operands
+
+    @property
+    def flops(self) -> int:
+        """The multiplications and additions of its convolutions and matrix products."""
+        return self._graph.flops
+
+    def _definition(self, terms: Terms) -> GraphProblem:
+        return self._graph._expanded
+
+    def _ways(self, handle: Any, terms: Terms) -> Iterator[Way]:
+        return self._graph._ways(handle, terms)
+
+    def _last_resorts(self, handle: Any, terms: Terms) -> Iterator[Way]:
+        return self._graph._last_resorts(handle, terms, self)
+
+    def _way(self, handle: Any, terms: Terms, choice: Choice | int) -> Way:
+        return self._graph._way(handle, terms, choice)
+
+    def _samples(self, inputs: Sequence[DeviceArray]) -> list[Sample]:
+        return self._graph._samples(inputs)
+
+
+def _listed(tensors: Any, what: str) -> list[Tensor]:
+    given = tensors if isinstance(tensors, Sequence) else [tensors]
+    return [tensor_of(x, f"OperationGraph: {what}") for x in given if x is not None]
+
+
+def _check_ends(inputs: list[Tensor], outputs: list[Tensor], read: list[Tensor]) -> None:
+    if not outputs or len({*inputs, *outputs}) < len(inputs) + len(outputs):
+        raise ArgumentError("a graph needs an output, and no tensor twice among its inputs and outputs")
+    given = [x for x in read if x._step is None and x._value is None]
+    faults = {
+        "is computed, so it is no input": [x for x in inputs if x._step],
+        "is not computed, so it is no output": [x for x in outputs if not x._step],
+        "is needed, and is not among the inputs": [x for x in given if x not in inputs],
+        "is an input that no output needs": [x for x in inputs if x not in given],
+        "is an output whose elements overlap": [x for x in outputs if x.layout.overlaps],
+        "is an output, so it needs a number's type": [x for x in outputs if x.dtype.kind == "b"],
+    }
+    for words, faulty in faults.items():
+        if faulty:
+            raise ArgumentError(f"OperationGraph: {faulty[0]} {words}")
 
 
 def check_unscaled(terms: Terms) -> None:

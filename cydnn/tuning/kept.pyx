@@ -13,14 +13,13 @@ from cydnn.runtime.workspace cimport Workspace
 from typing import Any
 
 from cydnn.runtime.errors import ArgumentTypeError, Error, StateError
-from cydnn.tuning import planner, winners
-from cydnn.tuning.problems import Terms
+from cydnn.tuning import planner, ways, winners
 
 cdef enum:
-    FULL_ALIGNMENT = 32
     WORKSPACE_ALIGNMENT = 16
 
 cdef object NAN = float("nan")  # as a key, it equals only itself
+cdef size_t FULL_ALIGNMENT = ways.FULL_ALIGNMENT
 cdef uint64_t clock = 0
 cdef list changes = winners.changes
 
@@ -99,7 +98,7 @@ cdef Kept first_run(Call call, tuple key, void** tensors, int count):
     attempt.call, attempt.tensors, attempt.count = <void*> call, tensors, count
     try:
         kept.candidate, kept.runner = planner.first_that_runs(
-            handle, kept.problem, choice, Terms(*terms), attempt)
+            handle, kept.problem, choice, ways.Terms(*terms), attempt)
     finally:
         attempt.call = NULL
     kept.workspace_size = kept.runner.workspace_size

@@ -26,7 +26,8 @@ cdef class Plan:
     cdef Function function
     cdef tuple what, layouts
     cdef object key
-    cdef int inputs, in_place
+    cdef int inputs
+    cdef unsigned long may_be_output  # a bit for each operand
 
     def __init__(self, handle: Any, problem: Any, candidate: Any) -> None:
         if not candidate.ok:
@@ -35,14 +36,16 @@ cdef class Plan:
         names = ("handle", "workspace", "alpha", "beta", *problem.operands)
         self.function = Function("Plan", "", names)
         self.layouts = tuple([snapshot_of(layout) for layout in problem.layouts])
-        self.inputs = len(self.layouts) - getattr(problem, "outputs", 1)
-        self.in_place = getattr(problem, "in_place", None) or -1
+        operands = problem._operands
+        self.inputs = sum([not operand.written for operand in operands])
+        self.may_be_output = sum([1 << at for at, operand in enumerate(operands) if operand.may_be_output])
         self.what, self.key = (itself, snapshot_of(problem)), candidate.choice
 
     def __call__(self, *arrays: Any, alpha: float = 1.0, beta: float = 0.0, workspace: Any = None,
                  handle: Any = None) -> None:
         """Compute output = alpha * result + beta * output, on `handle` if given."""
         cdef void* tensors[MAX_TENSORS]
+        cdef bint in_place
         cdef int index, written, last = len(self.layouts) - 1
         if len(arrays) != last + 1:
             raise ArgumentTypeError(
@@ -56,7 +59,8 @@ cdef class Plan:
                 False, 1)
         for written in range(self.inputs, last + 1):
             for index in range(written):
-                if index != self.in_place or tensors[index] != tensors[written]:
+                in_place = written == last and self.may_be_output >> index & 1
+                if not in_place or tensors[index] != tensors[written]:
                     call.apart(AT_REST + written, AT_REST + index)
         run(call, self.what, self.key, False, tensors, last + 1,
             (<Snapshot> self.layouts[last]).wanted.dtype == FLOAT64)

@@ -4,15 +4,19 @@ from __future__ import annotations
 
 import logging
 from collections.abc import Callable, Iterator
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from cydnn._calls.failures import not_supported
 from cydnn._calls.manual.handle import as_handle
 from cydnn.runtime.errors import ArgumentError, ArgumentTypeError, Error, OutOfMemoryError
 from cydnn.runtime.workspace import as_limit
 from cydnn.tuning import decisions, trust, winners
-from cydnn.tuning.problems import REFUSALS, Problem, Runner, Terms, Way, as_choice
-from cydnn.tuning.results import Candidate, refusals_text
+from cydnn.tuning.candidates import Candidate, refusals_text
+from cydnn.tuning.choices import as_choice
+from cydnn.tuning.ways import REFUSALS, Runner, Terms, Way
+
+if TYPE_CHECKING:
+    from cydnn import Problem
 
 
 def terms_for(handle: Any, deterministic: bool, workspace_limit: int | None) -> Terms:

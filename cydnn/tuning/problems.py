@@ -1,202 +1,156 @@
-"""What planning and search need to know of a problem, and of the ways to run it."""
+"""`Problem`: what to compute, with all that planning, search and storage need to know of it."""
 
 from __future__ import annotations
 
-from collections.abc import Callable, Hashable, Iterator, Sequence
-from typing import Any, NamedTuple, Protocol
+import numbers
+from abc import ABC, abstractmethod
+from collections.abc import Iterator, Sequence
+from functools import cached_property
+from typing import TYPE_CHECKING, Any, ClassVar, TypedDict, Unpack
 
-import numpy as np
-
-from cydnn._backend.engines import Engine
-from cydnn._calls.failures import not_supported
-from cydnn._calls.generated.types import cudnnMathType_t
-from cydnn._calls.options import MATH_TYPE
-from cydnn.runtime import errors
+from cydnn._calls.manual.handle import as_handle
 from cydnn.runtime.arrays import DeviceArray
+from cydnn.runtime.errors import ArgumentError, ArgumentTypeError
 from cydnn.runtime.layouts import Layout
+from cydnn.tuning import planner, race
+from cydnn.tuning.candidates import Candidate
+from cydnn.tuning.choices import Algorithm, Choice, Record, Repacked, Unfused  # noqa: F401 (for pickles)
+from cydnn.tuning.plan import Plan
+from cydnn.tuning.results import SearchResults
+from cydnn.tuning.saved import Options
+from cydnn.tuning.scratch import Operand, Sample
+from cydnn.tuning.ways import TOLERANCES, Terms, Way
 
-# No engine gains from more, and `kept.pyx` has the same figure.
-FULL_ALIGNMENT = 32
-
-# The failures of one way to run a problem, after which another may still work.
-REFUSALS = (
-    errors.NotSupportedError,
-    errors.BadParamError,
-    errors.InternalError,
-    errors.ExecutionFailedError,
-    errors.OutOfMemoryError,
-    errors.CublasError,
-)
-
-# For each type, the relative error past which a result is wrong.
-TOLERANCES = {"float64": 1e-9, "float32": 2e-3, "float16": 1e-2, "bfloat16": 4e-2}
-
-# Part of an output, and the float64 values that belong there.
-Sample = tuple[tuple[slice, ...], np.ndarray[Any, Any]]
+if TYPE_CHECKING:
+    from cydnn import GraphProblem, Handle
 
 
-class Algorithm(NamedTuple):
-    """A legacy algorithm with its math type. One means little without the other."""
+class PlanOptions(TypedDict, total=False):
+    """The terms of a problem's `plan`."""
 
-    algo: Any
-    math_type: cudnnMathType_t
-
-    @property
-    def name(self) -> str:
-        """The algorithm's own part of its C name."""
-        name = repr(self.algo).rpartition("ALGO_")[2]
-        return f"ALGO_{name}" if name.isdigit() else name
-
-    def __str__(self) -> str:
-        return f"{self.name} ({MATH_TYPE.word(self.math_type)})"
+    deterministic: bool
+    workspace_limit: int | None
 
 
-class Repacked(NamedTuple):
-    """A choice that runs on packed copies, for strides that nothing in cuDNN takes."""
+class SearchOptions(PlanOptions, total=False):
+    """The options of `cydnn.search`."""
 
-    format: str
-    choice: Any
-
-    def __str__(self) -> str:
-        return f"{self.choice} on {self.format} copies"
-
-
-class Unfused(NamedTuple):
-    """A convolution's choice, with separate kernels for what follows it."""
-
-    choice: Any
-
-    def __str__(self) -> str:
-        return f"{self.choice} unfused"
+    time_budget: float | None
+    check: bool
+    cold: bool
+    refresh: bool
 
 
-class Rewritten(NamedTuple):
-    """A choice for an equal problem, which the rewrite of this name gives."""
-
-    rewrite: str
-    choice: Any
-
-    def __str__(self) -> str:
-        return f"{self.choice} after {self.rewrite}"
-
-
-class OwnKernel(NamedTuple):
-    """One of cydnn's kernels, and its knobs as (name, value)."""
-
-    kernel: str
-    knobs: tuple[tuple[str, int], ...] = ()
-
-    def __str__(self) -> str:
-        return " ".join([f"{self.kernel} kernel", *(f"{name}={value}" for name, value in self.knobs)])
-
-
-Choice = Engine | Algorithm | Repacked | Unfused | Rewritten | OwnKernel
-
-
-def as_choice(algo: Any) -> Choice | int:
-    """The choice in an `algo` argument. A bare legacy algorithm, with no math type, stays an int."""
-    if cause := getattr(algo, "refusal", None) or getattr(algo, "status", None):
-        raise errors.ArgumentError(f"algo is a row that was refused: {cause!r}")
-    choice = getattr(algo, "choice", algo) if not isinstance(algo, Choice) else algo
-    if isinstance(choice, int | Choice):
-        return choice
-    if hasattr(choice, "mathType"):
-        return Algorithm(choice.algo, choice.mathType)
-    if isinstance(choice, np.integer):
-        return int(choice)
-    raise errors.ArgumentTypeError(
-        f"algo must be None, an algorithm's constant, or a row of a search or of cudnnFind*, not "
-        f"{algo!r:.80}"
-    )
-
-
-class Terms(NamedTuple):
-    """All that decides, beside the problem and the device, which ways are valid."""
-
-    alignment: int = FULL_ALIGNMENT
-    alpha: float = 1.0
-    beta: float = 0.0
-    deterministic: bool = False
-    workspace_limit: int | None = None
-
-    @property
-    def aligned(self) -> Terms:
-        """The same terms for arrays of our own."""
-        return self._replace(alignment=FULL_ALIGNMENT)
-
-
-class Runner(Protocol):
-    """A problem made ready to run."""
-
-    @property
-    def workspace_size(self) -> int: ...
-
-    def run(self, handle: Any, addresses: Sequence[int], workspace: int) -> None:
-        """Enqueue the work. The caller has checked the memory, and holds the handle."""
-
-
-class Way(NamedTuple):
-    """One way to run a problem. `build` raises one of `REFUSALS` if it turns out to be none.
-
-    Ways that differ only in their knobs have one `family`.
-    """
-
-    choice: Choice
-    math_type: cudnnMathType_t
-    notes: tuple[str, ...]
-    build: Callable[[], Runner]
-    forbidden: str | None = None
-    family: Hashable = None
-
-    @property
-    def deterministic(self) -> bool:
-        return "nondeterministic" not in self.notes
-
-    def runner(self, terms: Terms) -> Runner:
-        """`build`, if the terms allow it. Its results are not yet trusted."""
-        if self.forbidden:
-            raise not_supported(self.forbidden)
-        if terms.deterministic and not self.deterministic:
-            raise not_supported("it is not deterministic")
-        runner, limit = self.build(), terms.workspace_limit
-        if limit is not None and runner.workspace_size > limit:
-            raise errors.OutOfMemoryError(
-                f"it needs a workspace of {runner.workspace_size} bytes, and may have {limit}"
-            )
-        return runner
-
-
-class Problem(Protocol):
+class Problem(ABC):
     """An operation with all its shapes and settings. It is immutable, and equal by value.
 
-    One with several outputs, which come last, has their count as `outputs`, and one sample for each.
-    One whose output may be an input has that operand's index as `in_place`.
+    A kind of problem is a frozen dataclass. docs/extending.md says what it must define.
     """
 
+    _kind: ClassVar[str]  # its name in saved searches
+
     @property
+    @abstractmethod
+    def _operands(self) -> tuple[Operand, ...]:
+        """The inputs, and then the outputs."""
+
+    @cached_property
     def operands(self) -> tuple[str, ...]:
-        """The names of the arrays. The last is the output."""
+        """The names of the arrays, in the order that a plan takes them."""
+        return tuple(operand.name for operand in self._operands)
 
     @property
     def layouts(self) -> tuple[Layout, ...]:
         """The memory of each operand."""
+        return tuple(operand.layout for operand in self._operands)
 
     @property
+    @abstractmethod
     def flops(self) -> int:
         """The multiplications and additions of the plain method."""
 
     @property
     def tolerance(self) -> float:
         """The relative error past which a result is wrong, and not merely rounded."""
+        return max(TOLERANCES.get(layout.dtype.name, 0) for layout in self.layouts) or 1e-2
 
-    def _ways(self, handle: Any, terms: Terms) -> Iterator[Way]:
-        """Every way, in the order that cuDNN's heuristics prefer."""
+    def plan(
+        self,
+        handle: Handle,
+        choice: Choice | Candidate | int | None = None,
+        *,
+        deterministic: bool = False,
+        workspace_limit: int | None = None,
+    ) -> Plan:
+        """A plan for `choice`; or else the searched winner, or the heuristics' first."""
+        return Plan(handle, self, planner.choose(handle, self, choice, deterministic, workspace_limit))
 
-    def _last_resorts(self, handle: Any, terms: Terms) -> Iterator[Way]:
+    def search(self, handle: Handle, **options: Unpack[SearchOptions]) -> SearchResults:
+        """Time every way to run the problem. The options are those of `cydnn.search`."""
+        return search(handle, self, **options)
+
+    @abstractmethod
+    def _key(self) -> Record:
+        """What tells it from others of its kind in saved searches. It must never change."""
+
+    @abstractmethod
+    def _keywords(self) -> Record:
+        """The keywords of the class's `of` that make it again. Rare ones only if they are unusual."""
+
+    @abstractmethod
+    def _ways(self, handle: Handle, terms: Terms) -> Iterator[Way]:
+        """Every way, the likeliest to be fast first."""
+
+    def _last_resorts(self, handle: Handle, terms: Terms) -> Iterator[Way]:
         """The ways to try when none of `_ways` works."""
+        return iter(())
 
-    def _way(self, handle: Any, terms: Terms, choice: Any) -> Way:
+    @abstractmethod
+    def _way(self, handle: Handle, terms: Terms, choice: Choice | int) -> Way:
         """A way that was chosen before."""
 
+    @abstractmethod
     def _samples(self, inputs: Sequence[DeviceArray]) -> list[Sample]:
-        """Enough of the right output to tell a wrong one."""
+        """Enough of the right outputs to tell wrong ones."""
+
+    def _definition(self, terms: Terms) -> GraphProblem:
+        """The graph that a trial compares with. Only ways that must earn trust ask for it."""
+        raise NotImplementedError(f"{self} has no graph")
+
+    def _found(self, handle: Handle, **terms: Any) -> Choice | None:
+        """What `cudnnFind*` chooses, for a kind that has such a call."""
+        return None
+
+
+def search(
+    handle: Handle,
+    problem: Problem,
+    *,
+    workspace_limit: int | None = None,
+    deterministic: bool = False,
+    time_budget: float | None = None,
+    check: bool = False,
+    cold: bool = False,
+    refresh: bool = False,
+) -> SearchResults:
+    """Rank the ways to run a problem, on scratch arrays of random numbers.
+
+    Later calls with no `algo` use the winner, on every handle of this process.
+
+    - `workspace_limit`: the most bytes that a way may need.
+    - `deterministic`: only ways that give the same bits on every run.
+    - `time_budget`: after this many seconds, and one way that ran, no more are tried.
+    - `check`: compare each result with the float64 reference. A wrong one is refused.
+    - `cold`: flush the L2 cache before each timed run.
+    - `refresh`: search even if the cache that is in use has this search.
+    """
+    if not isinstance(problem, Problem):
+        raise ArgumentTypeError(
+            f"search takes a problem, such as a ConvolutionProblem, not a {type(problem).__name__}; "
+            f"a descriptor has search methods of its own"
+        )
+    if time_budget is not None and not (isinstance(time_budget, numbers.Real) and time_budget >= 0):
+        raise ArgumentError(f"time_budget must be None or a number of seconds, not {time_budget!r}")
+    terms = planner.terms_for(as_handle(handle, "search"), deterministic, workspace_limit)
+    options = Options(terms.workspace_limit, terms.deterministic, bool(cold), bool(check))
+    return race.results_of(handle, problem, options, time_budget, refresh)

@@ -9,7 +9,7 @@ from typing import Any
 from cydnn.runtime import copies
 from cydnn.runtime.arrays import array_at
 from cydnn.runtime.layouts import Layout
-from cydnn.tuning.problems import Runner
+from cydnn.tuning.ways import Runner
 
 _ALIGNMENT = 256
 
@@ -30,7 +30,8 @@ class RepackingRunner:
         blends: bool,
     ) -> None:
         self.inner, self.given, self.packed = inner, given, packed
-        self.read, self.written = range(len(given) - outputs * (not blends)), range(-outputs, 0)
+        self.read = range(len(given) if blends else len(given) - outputs)
+        self.written = range(-outputs, 0)
         *self.offsets, self.end = accumulate((_aligned(part.nbytes) for part in packed), initial=0)
         self.workspace_size = _ALIGNMENT + self.end + inner.workspace_size
 

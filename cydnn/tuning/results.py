@@ -1,78 +1,18 @@
-"""The rows that a search gives, and their table."""
+"""`SearchResults`: the rows that a search gives, and their table."""
 
 from __future__ import annotations
 
-import math
-import textwrap
 from collections.abc import Iterable, Sequence
-from dataclasses import dataclass
-from typing import TYPE_CHECKING, Any, overload
+from typing import TYPE_CHECKING, overload
 
-from cydnn._backend.engines import Engine
-from cydnn._calls.generated.types import cudnnMathType_t
 from cydnn._calls.options import MATH_TYPE
 from cydnn.runtime import devices
 from cydnn.runtime.errors import ArrayIndexError
-from cydnn.tuning.problems import Algorithm, Choice, Problem, Runner, Way
+from cydnn.tuning.candidates import Candidate, byte_size, microseconds, refusals_text
+from cydnn.tuning.plan import Plan
 
 if TYPE_CHECKING:
-    from cydnn.tuning.plan import Plan
-
-
-@dataclass(frozen=True)
-class Candidate:
-    """One way to run a problem. Times are in seconds, and None if it was not timed.
-
-    `spread` is the interquartile range of the GPU times. `heuristic_rank` counts from 0 through
-    the ways that ran, in cuDNN's order of preference. `error` is relative, against float64.
-    """
-
-    choice: Choice
-    math_type: cudnnMathType_t
-    notes: tuple[str, ...] = ()
-    workspace_size: int = 0
-    gpu_time: float | None = None
-    spread: float | None = None
-    host_time: float | None = None
-    heuristic_rank: int | None = None
-    error: float | None = None
-    refusal: str | None = None
-
-    @classmethod
-    def _of(cls, way: Way, runner: Runner) -> Candidate:
-        return cls(way.choice, way.math_type, way.notes, runner.workspace_size)
-
-    @classmethod
-    def _refused(cls, way: Way, reason: object) -> Candidate:
-        return cls(way.choice, way.math_type, way.notes, refusal=str(reason))
-
-    @property
-    def ok(self) -> bool:
-        """Whether it runs, and meets the search's terms."""
-        return self.refusal is None
-
-    @property
-    def deterministic(self) -> bool:
-        """Whether every run gives the same bits."""
-        return "nondeterministic" not in self.notes
-
-    @property
-    def algo(self) -> Any:
-        """The legacy algorithm, or None for an engine."""
-        return self.choice.algo if isinstance(self.choice, Algorithm) else None
-
-    @property
-    def name(self) -> str:
-        """The engine with its knobs, or the algorithm without its math type."""
-        return self.choice.name if isinstance(self.choice, Algorithm) else str(self.choice)
-
-    @property
-    def score(self) -> float:
-        """What it ranks by: GPU time, but for a legacy call the larger of that and host time."""
-        if self.gpu_time is None or not self.ok:
-            return math.inf
-        hidden = isinstance(self.choice, Engine)
-        return self.gpu_time if hidden else max(self.gpu_time, self.host_time or 0)
+    from cydnn import Handle, Problem
 
 
 class SearchResults(Sequence[Candidate]):
@@ -83,7 +23,7 @@ class SearchResults(Sequence[Candidate]):
 
     def __init__(
         self,
-        handle: Any,
+        handle: Handle,
         problem: Problem,
         rows: Iterable[Candidate],
         seconds: float,
@@ -120,8 +60,6 @@ class SearchResults(Sequence[Candidate]):
 
     def plan(self, row: int | Candidate) -> Plan:
         """Any row that ran, ready to call."""
-        from cydnn.tuning.plan import Plan  # whose planner makes candidates
-
         return Plan(self.handle, self.problem, row if isinstance(row, Candidate) else self[row])
 
     def __repr__(self) -> str:
@@ -147,42 +85,10 @@ class SearchResults(Sequence[Candidate]):
         if not checked:
             lines = [line[:7] + line[8:] for line in lines]
         widths = [max(map(len, column)) for column in zip(*lines, strict=True)]
-        text = [f"{self.problem} on {self.device_name}" + " (saved)" * self.saved]
+        text = [f"{self.problem} on {self.device_name}" + (" (saved)" if self.saved else "")]
         for line in lines:
             cells = [c.rjust(w) if i < 5 else c.ljust(w) for i, (c, w) in enumerate(zip(line, widths))]  # noqa: B905
             text.append("  ".join(cells).rstrip())
         text += [f"and {len(ran) - top} slower"] if top is not None and len(ran) > top else []
         reasons = refusals_text(self)
         return "\n".join([*text, "Refused:", reasons] if reasons else text)
-
-
-def refusals_text(rows: Iterable[Candidate], width: int = 100) -> str:
-    """Each reason, and the ways that were refused for it."""
-    reasons: dict[str, dict[str, list[str]]] = {}
-    for row in rows:
-        if row.refusal is not None:
-            legacy = isinstance(row.choice, Algorithm)
-            math_types = reasons.setdefault(row.refusal, {}).setdefault(row.name, [])
-            math_types += [MATH_TYPE.word(row.math_type)] * legacy
-    lines = []
-    for reason, ways in reasons.items():
-        groups: dict[str, list[str]] = {}
-        for name, math_types in ways.items():
-            groups.setdefault(f" ({', '.join(math_types)})" * bool(math_types), []).append(name)
-        names = "; ".join(", ".join(group) + suffix for suffix, group in groups.items())
-        text = f"{names}: {reason}"
-        lines += textwrap.wrap(text, width, initial_indent="  ", subsequent_indent="    ")
-    return "\n".join(lines)
-
-
-def microseconds(seconds: float | None) -> str:
-    """A time in µs, to about three digits."""
-    if seconds is None:
-        return "-"
-    return f"{seconds * 1e6:,.{0 if seconds >= 1e-3 else 1}f}"
-
-
-def byte_size(nbytes: int) -> str:
-    """As in "1.5 MiB"."""
-    power = min(max(nbytes.bit_length() - 1, 0) // 10, 4)
-    return f"{nbytes / 1024**power:.1f} {' KMGT'[power]}iB" if power else f"{nbytes} B"

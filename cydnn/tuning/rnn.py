@@ -19,14 +19,16 @@ from cydnn._calls.generated import kinds
 from cydnn._calls.generated import rnn_passes as c
 from cydnn._calls.generated import types as t
 from cydnn._calls.manual.rnn import cudnnBuildRNNDynamic
-from cydnn._calls.options import MATH_TYPE
+from cydnn._calls.options import DATA_TYPE, MATH_TYPE
 from cydnn.runtime.arrays import DeviceArray, array_at
 from cydnn.runtime.errors import ArgumentError, ArgumentTypeError, NotSupportedError
-from cydnn.runtime.layouts import Layout, as_int
-from cydnn.tuning.problems import Algorithm, Sample, Terms, Way
-from cydnn.tuning.searchable import Searchable
+from cydnn.runtime.layouts import as_int
+from cydnn.tuning.choices import Algorithm, Choice, Record
+from cydnn.tuning.keys import picked, unusual
+from cydnn.tuning.problems import Problem
+from cydnn.tuning.scratch import Operand, Sample
+from cydnn.tuning.ways import Terms, Way
 
-_OPERANDS = {"forward": ("x", "w", "y"), "training": ("x", "w", "dy", "dw")}
 _TOLERANCES = {"float64": 1e-9, "float32": 5e-3, "float16": 2e-2, "bfloat16": 8e-2}
 # A larger problem is checked on two sequences, and in one direction only on their first steps.
 _WHOLE_CHECK_FLOPS, _CHECKED_STEPS = 2e9, 8
@@ -34,7 +36,7 @@ _ALIGNMENT = 256
 
 
 @dataclass(frozen=True)
-class RNNProblem(Searchable):
+class RNNProblem(Problem):
     """A network's forward pass, or all three passes of training, on a batch. Make one with `of`.
 
     The states begin as zeros. A plan takes (x, w, y), or for training (x, w, dy, dw), where w and
@@ -45,9 +47,10 @@ class RNNProblem(Searchable):
     rnn: RNN
     x: RNNData
     algos: tuple[t.cudnnRNNAlgo_t, ...]
+    _kind = "RNNProblem"
 
     def __post_init__(self) -> None:
-        if not isinstance(self.direction, str) or self.direction not in _OPERANDS:
+        if not isinstance(self.direction, str) or self.direction not in ("forward", "training"):
             raise ArgumentError(f"direction must be forward or training, not {self.direction!r}")
         self.x.check()
         check_input(self.rnn, self.x)
@@ -92,37 +95,53 @@ class RNNProblem(Searchable):
 
     def __str__(self) -> str:
         rnn, x = self.rnn, self.x
-        shortest = f"{min(x.lengths)} to " * (min(x.lengths) < x.steps)
-        words = [
-            f"{self.direction} {CELL.word(rnn.cell)} {rnn.input_size}->{rnn.hidden_size}",
-            f"projected to {rnn.projection_size}" * rnn.projects,
-            f"{rnn.layers} layers" * (rnn.layers > 1),
-            "bidirectional" * (rnn.directions > 1),
-            f"bias {BIAS.word(rnn.bias)}" * (rnn.bias != t.CUDNN_RNN_DOUBLE_BIAS),
-            f"batch {x.batch} steps {shortest}{x.steps} {x.dtype}",
-            MATH_TYPE.word(rnn.math_type) * bool(rnn.math_type),
-        ]
-        return " ".join(filter(None, words))
+        steps = f"{min(x.lengths)} to {x.steps}" if min(x.lengths) < x.steps else x.steps
+        phrases = {
+            f"{self.direction} {CELL.word(rnn.cell)} {rnn.input_size}->{rnn.hidden_size}": True,
+            f"projected to {rnn.projection_size}": rnn.projects,
+            f"{rnn.layers} layers": rnn.layers > 1,
+            "bidirectional": rnn.directions > 1,
+            f"bias {BIAS.word(rnn.bias)}": rnn.bias != t.CUDNN_RNN_DOUBLE_BIAS,
+            f"batch {x.batch} steps {steps} {x.dtype}": True,
+            MATH_TYPE.word(rnn.math_type): rnn.math_type != t.CUDNN_DEFAULT_MATH,
+        }
+        return " ".join(phrase for phrase, applies in phrases.items() if applies)
+
+    def _key(self) -> Record:
+        return picked(self, "direction rnn x algos")
+
+    def _keywords(self) -> Record:
+        rnn = self.rnn
+        rare = {
+            "projection_size": (rnn.projection_size, rnn.hidden_size),
+            "bias": (BIAS.word(rnn.bias), "double"),
+            "math_type": (MATH_TYPE.word(rnn.math_type), "default"),
+            "clip": (rnn.clip, None),
+            "algos": (tuple(map(ALGO.word, self.algos)), tuple(ALGO.members)),
+        }
+        return {
+            "cell": CELL.word(rnn.cell),
+            **picked(rnn, "input_size hidden_size"),
+            **picked(self.x, "batch steps"),
+            "layers": rnn.layers,
+            "bidirectional": rnn.directions > 1,
+            "dtype": DATA_TYPE.word(rnn.data_type),
+            "direction": self.direction,
+            **unusual(rare),
+        }
 
     @property
     def training(self) -> bool:
         return self.direction == "training"
 
     @property
-    def operands(self) -> tuple[str, ...]:
-        """The names of the arrays, in the order that a plan takes them."""
-        return _OPERANDS[self.direction]
-
-    @property
-    def layouts(self) -> tuple[Layout, ...]:
-        """The memory of each operand."""
-        layouts = {"x": self.x.layout, "w": self.rnn.weights, "y": self.rnn.output(self.x).layout}
-        return tuple(layouts[name[-1]] for name in self.operands)
-
-    @property
-    def _scales(self) -> tuple[float, ...]:
-        """The size of each input's random values. Larger weights would make the network chaotic."""
-        return 1, max(self.rnn.hidden_size, self.rnn.input_size) ** -0.5, 1
+    def _operands(self) -> tuple[Operand, ...]:
+        rnn, y = self.rnn, self.rnn.output(self.x).layout
+        scale = max(rnn.hidden_size, rnn.input_size) ** -0.5  # larger weights would make it chaotic
+        inputs = Operand("x", self.x.layout), Operand("w", rnn.weights, fill=(-scale, scale))
+        if self.training:
+            return *inputs, Operand("dy", y), Operand("dw", rnn.weights, written=True)
+        return *inputs, Operand("y", y, written=True)
 
     @property
     def flops(self) -> int:
@@ -146,11 +165,7 @@ class RNNProblem(Searchable):
         for choice in list(choices)[: 1 if handle.device == "cpu" else None]:
             yield self._way(handle, terms, Algorithm(*choice))
 
-    def _last_resorts(self, handle: Any, terms: Terms) -> Iterator[Way]:
-        """There are none."""
-        return iter(())
-
-    def _way(self, handle: Any, terms: Terms, choice: Any) -> Way:
+    def _way(self, handle: Any, terms: Terms, choice: Choice | int) -> Way:
         """A way that was chosen before."""
         if not isinstance(choice, Algorithm) or type(choice.algo) is not t.cudnnRNNAlgo_t:
             raise ArgumentTypeError(f"{choice!r} is no way to run an RNN")
@@ -176,9 +191,9 @@ class RNNProblem(Searchable):
         y._replace(fill_bytes=None).pack(padded, host)
         if self.training:
             inputs[2].copy_from(host)
-            return [((), rnn.flatten(outputs.backward(padded[part]).dweights))]
+            return [Sample((), rnn.flatten(outputs.backward(padded[part]).dweights))]
         index = () if x.packed else part[:: -1 if x.batch_major else 1]
-        return [(index, host[index])]
+        return [Sample(index, host[index])]
 
 
 class _Runner:

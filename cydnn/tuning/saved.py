@@ -11,13 +11,16 @@ import warnings
 from collections.abc import Sequence
 from contextlib import nullcontext, suppress
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 from cydnn.runtime import files, libraries
 from cydnn.runtime.errors import ArgumentTypeError, CacheError
-from cydnn.tuning import appending, records
-from cydnn.tuning.problems import Problem
-from cydnn.tuning.results import Candidate
+from cydnn.tuning import appending
+from cydnn.tuning.candidates import Candidate
+from cydnn.tuning.choices import Record
+
+if TYPE_CHECKING:
+    from cydnn import Problem
 
 FORMAT, FORMAT_VERSION = "cydnn searches", 1
 MAX_BYTES = 1 << 28
@@ -39,26 +42,26 @@ class Options(NamedTuple):
 class _Entry(NamedTuple):
     options: Options
     rows: tuple[Candidate, ...]
-    record: records.Record
+    record: Record
 
 
 # For each GPU, cuDNN version and problem, its searches; the latest is last.
 _Entries = dict[str, list[_Entry]]
 
 
-def _key(record: records.Record) -> str:
+def _key(record: Record) -> str:
     return json.dumps([record[name] for name in ("gpu", "cudnn", "kind", "problem")], sort_keys=True)
 
 
-def _heading(gpu: str, problem: Problem) -> records.Record:
-    kind, version = type(problem).__name__, libraries.cudnn_version()
-    return {"gpu": gpu, "cudnn": version, "kind": kind, "problem": records.plain(problem)}
+def _heading(gpu: str, problem: Problem) -> Record:
+    version = libraries.cudnn_version()
+    return {"gpu": gpu, "cudnn": version, "kind": problem._kind, "problem": problem._key()}
 
 
-def _add(entries: _Entries, record: records.Record) -> bool:
+def _add(entries: _Entries, record: Record) -> bool:
     """Add a search. Returns whether it took the place of another."""
     options = Options(**record["options"])
-    rows = tuple(map(records.candidate_from, record["candidates"]))
+    rows = tuple(map(Candidate._from_record, record["candidates"]))
     if not rows or not all(row.ok and row.gpu_time for row in rows):
         raise ValueError("a search without a timed winner")
     key = _key(record)
@@ -99,7 +102,7 @@ class SearchFile:
 
     def save(self, gpu: str, problem: Problem, options: Options, rows: Sequence[Candidate]) -> None:
         """Add a search to what is in the file now. A failure is a warning: the search is not lost."""
-        candidates = [records.candidate_record(row) for row in rows]
+        candidates = [row._record() for row in rows]
         record = {**_heading(gpu, problem), "options": options._asdict(), "candidates": candidates}
         try:
             self.path.parent.mkdir(parents=True, exist_ok=True)
@@ -125,10 +128,10 @@ class SearchFile:
             self._end = appending.end_of(file)
         return self._may_append()
 
-    def _take(self, record: records.Record) -> None:
+    def _take(self, record: Record) -> None:
         self._room += -1 if _add(self.entries, record) else 1
 
-    def _append(self, record: records.Record) -> None:
+    def _append(self, record: Record) -> None:
         _add({}, record)  # refuses one that could not be read again
         text = json.dumps(record).encode()
         with self.path.open("r+b", buffering=0) as file:
@@ -137,7 +140,7 @@ class SearchFile:
             self._take(record)
             self._end = appending.end_of(file)
 
-    def _rewrite(self, record: records.Record) -> None:
+    def _rewrite(self, record: Record) -> None:
         entries = dict(self.entries)
         _add(entries, record)
         lines = [json.dumps(entry.record) for found in entries.values() for entry in found]

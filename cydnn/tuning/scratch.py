@@ -2,31 +2,50 @@
 
 from __future__ import annotations
 
+from typing import TYPE_CHECKING, Any, NamedTuple
+
 import numpy as np
 
 from cydnn.runtime import copies
 from cydnn.runtime.arrays import DeviceArray, allocate_layout, array_at, empty
 from cydnn.runtime.layouts import Layout
 from cydnn.runtime.streams import Stream
-from cydnn.tuning.problems import Problem, Sample
+
+if TYPE_CHECKING:
+    from cydnn import Problem
 
 # Random numbers repeat with these periods. They are primes, so that no axis lines up with them.
 _PERIODS = (65521, 65519, 65497, 65479)
 
 
-class Scratch:
-    """Random inputs and an output for a problem, and a workspace that grows.
+class Operand(NamedTuple):
+    """An array of a problem. A search fills an input with random values in the range `fill`.
 
-    Inputs are from -1 to 1, unless the problem has `scales`, one for each.
+    An input that `may_be_output` may be the very memory of the last output.
     """
 
+    name: str
+    layout: Layout
+    written: bool = False
+    may_be_output: bool = False
+    fill: tuple[float, float] = (-1, 1)
+
+
+class Sample(NamedTuple):
+    """The float64 values that belong in a part of one of the outputs."""
+
+    part: tuple[slice, ...]
+    values: np.ndarray[Any, Any]
+    output: int = 0
+
+
+class Scratch:
+    """Random inputs and the outputs for a problem, and a workspace that grows."""
+
     def __init__(self, problem: Problem, stream: Stream, check: bool) -> None:
-        self.stream = stream
-        count = getattr(problem, "outputs", 1)
-        inputs, outputs = problem.layouts[:-count], problem.layouts[-count:]
-        scales = getattr(problem, "_scales", [1] * len(inputs))
-        self.inputs = [_random(layout, i, scales[i], stream) for i, layout in enumerate(inputs)]
-        self.outputs = [allocate_layout(layout, stream=stream) for layout in outputs]
+        self.stream, operands = stream, problem._operands
+        self.inputs = [_random(x, seed, stream) for seed, x in enumerate(operands) if not x.written]
+        self.outputs = [allocate_layout(x.layout, stream=stream) for x in operands if x.written]
         self.output = self.outputs[-1]
         self.addresses = [array.ptr for array in (*self.inputs, *self.outputs)]
         self.workspace = empty(0, "uint8", stream=stream)
@@ -47,14 +66,15 @@ class Scratch:
 
     def error(self) -> float:
         """The norm of an output's error over the norm of the right output; infinite for NaN."""
-        if len(self.outputs) == 1:
-            return _error(self.output, self.samples)
-        return max(map(_error, self.outputs, ([sample] for sample in self.samples)))
+        return max(
+            _error(output, [sample for sample in self.samples if sample.output == number])
+            for number, output in enumerate(self.outputs)
+        )
 
 
 def _error(output: DeviceArray, samples: list[Sample]) -> float:
     wrong = right = 0.0
-    for index, expected in samples:
+    for index, expected, _ in samples:
         if _is_whole(output.layout):
             limits = np.iinfo(output.dtype)
             expected = np.clip(expected, limits.min, limits.max)
@@ -70,12 +90,13 @@ def _is_whole(layout: Layout) -> bool:
     return layout.dtype.kind in "iu"
 
 
-def _random(layout: Layout, seed: int, scale: float, stream: Stream) -> DeviceArray:
-    """Values within ±scale. Zeros would flatter a kernel: they draw less power, so clocks stay up."""
+def _random(operand: Operand, seed: int, stream: Stream) -> DeviceArray:
+    """Zeros would flatter a kernel: they draw less power, so clocks stay up."""
+    layout = operand.layout
     low, high = layout.reach
     flat = empty(high - low, layout.dtype, stream=stream)
     filled = min(_PERIODS[seed % len(_PERIODS)], flat.size)
-    values = np.random.default_rng(seed).uniform(-scale, scale, filled)
+    values = np.random.default_rng(seed).uniform(*operand.fill, filled)
     if _is_whole(layout):
         values = np.rint(np.abs(values) if layout.dtype.kind == "u" else values)
     flat[:filled].copy_from(values.astype(layout.dtype))

@@ -10,7 +10,7 @@ from cydnn.runtime import devices, graphs
 from cydnn.runtime.arrays import empty
 from cydnn.runtime.errors import CudaError
 from cydnn.runtime.streams import Event, Stream
-from cydnn.tuning.problems import REFUSALS
+from cydnn.tuning.ways import REFUSALS
 
 Work = Callable[[], None]
 MAX_BATCH = 32

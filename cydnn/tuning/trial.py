@@ -14,11 +14,11 @@ from cydnn.runtime import memory
 from cydnn.runtime.arrays import array_at, empty, zeros
 from cydnn.runtime.layouts import Layout
 from cydnn.runtime.streams import Stream
-from cydnn.tuning.problems import TOLERANCES, Runner, Terms
 from cydnn.tuning.stepwise.runner import outputs_of
 from cydnn.tuning.stepwise.stages import Comparison, Stage
 from cydnn.tuning.stepwise.translation import Translation
 from cydnn.tuning.stepwise.values import Place, Value, constant, noise
+from cydnn.tuning.ways import TOLERANCES, Runner, Terms
 
 if TYPE_CHECKING:
     from cydnn.tuning.graph import GraphProblem

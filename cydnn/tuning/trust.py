@@ -10,8 +10,8 @@ from cydnn._calls.generated import types as t
 from cydnn.runtime import devices, memory
 from cydnn.runtime.errors import NotSupportedError, OutOfMemoryError
 from cydnn.tuning.decisions import LOGGER
-from cydnn.tuning.problems import Runner, Terms, Way
 from cydnn.tuning.trial import first_fault
+from cydnn.tuning.ways import Runner, Terms, Way
 
 MAX_PROBLEMS, MAX_VERDICTS = 1 << 14, 1 << 10
 _DOUBTS = frozenset({"runtime_compilation", "doubted"})

@@ -6,13 +6,15 @@ import os
 import threading
 import warnings
 from collections.abc import Sequence
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from cydnn.runtime import devices
 from cydnn.runtime.errors import CacheError
-from cydnn.tuning.problems import Problem
-from cydnn.tuning.results import Candidate
+from cydnn.tuning.candidates import Candidate
 from cydnn.tuning.saved import Options, SearchFile
+
+if TYPE_CHECKING:
+    from cydnn import Problem
 
 MAX_PROBLEMS = 1 << 16
 

@@ -16,7 +16,7 @@ import cydnn
 from cydnn import graph
 from cydnn.cli import suites, workload
 from cydnn.tuning import trial
-from cydnn.tuning.problems import REFUSALS, Terms
+from cydnn.tuning.ways import REFUSALS, Terms
 
 
 def timed(work):

@@ -8,7 +8,7 @@ from cydnn._backend import attributes, tensors
 from cydnn.capi import *
 from cydnn.runtime import driver
 from cydnn.runtime.layouts import Layout
-from cydnn.tuning.problems import Terms
+from cydnn.tuning.ways import Terms
 from support import assert_close, poisoned
 from support.convolutions import Case
 from support.plans import native_plan, variant_pack

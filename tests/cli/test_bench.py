@@ -12,7 +12,6 @@ import pytest
 import cydnn
 from cydnn.cli import bench, flags, main, runner
 from cydnn.cli.reports import terminal
-from cydnn.tuning import records
 from support import environment_for, python
 
 SMALL = ["--input", "2x8x9x9", "--filter", "4x8x3x3"]
@@ -160,9 +159,9 @@ def test_the_total_is_weighted_by_count(command):
     for record, count, times in zip(
         document["problems"], (3, 1), ((1e-5, 2e-5), (5e-5, 5e-5)), strict=True
     ):
-        row = records.candidate_from(record["candidates"][0])
+        row = Candidate._from_record(record["candidates"][0])
         rows = [replace(row, gpu_time=time, heuristic_rank=1 - i) for i, time in enumerate(times)]
-        record |= {"count": count, "candidates": list(map(records.candidate_record, rows)), "find": 0}
+        record |= {"count": count, "candidates": [row._record() for row in rows], "find": 0}
     (total,) = (line for line in terminal.report(document, False, None).splitlines() if "total" in line)
     assert [total.split()[index] for index in (0, 1, 3, 4)] == ["4", "80.0", "1.38", "1.00"]
 

@@ -60,7 +60,7 @@ A, B = Tensor(4, name="a"), Tensor(4, name="b")
         ([A, -B], -A, "is computed"),
         ([A], A > 0, "needs a number's type"),
         ([A], (-A).set(strides=0), "elements overlap"),
-        ([A], [A + n for n in range(8)], "at most 16"),
+        ([A], [A + n for n in range(16)], "at most 32"),
         ([np.ones(4)], -A, "inputs: expected a graph.Tensor"),
     ],
 )

@@ -128,6 +128,34 @@ def test_an_activation_and_its_gradient_are_pytorchs(torch, rng, mode):
     assert_close(FORMULAS[f"{mode}_backward"](dy, x.detach().numpy()), x.grad.numpy())
 
 
+@pytest.mark.parametrize("choice", [None, cydnn.OwnKernel("stepwise")])
+def test_views_indices_and_typed_constants_follow_numpy(cpu_handle, emulated, rng, choice):
+    x, values = Tensor((2, 3, 4)), rng.uniform(-1, 1, (2, 3, 4)).astype("float32")
+    turned = graph.transpose(graph.reshape(x * 2, (6, 4)), (1, 0))
+    y = (graph.softmax(turned, 0) + graph.index(turned, -1) * graph.constant(3, "int32")).set(
+        format="NCHW"
+    )
+    operations, result = OperationGraph(x, y), cydnn.empty((4, 6))
+    operations.plan(cpu_handle, choice)(cydnn.to_device(values), result)
+    powers = np.exp(2 * values.reshape(6, 4).T)
+    assert_close(result, powers / powers.sum(0) + 3 * np.arange(6), 1e-6)
+    assert [layout.dtype.name for layout in operations.problem.tensors[2:4]] == ["float32", "int32"]
+
+
+def test_a_composite_is_lowered_as_its_primitives_and_keeps_its_unused_results():
+    problem = build("attention")[0].problem
+    assert str(problem).startswith("matmul, mul, softmax, matmul:")
+    steps = "matmul, mul, reduce max, sub, exp, reduce add, log, add, div, matmul:"
+    assert str(problem._expanded).startswith(steps)
+    assert problem._expanded.tensors[problem._expanded.nodes[-1].inputs[0]].dtype == "float16"
+
+
+def test_a_graph_takes_32_tensors(handle):
+    x = images(2, 16, 4, 4, dtype="float32")
+    outputs = run(handle, OperationGraph(x, [x + n for n in range(15)]), [np.ones(x.shape, "float32")])
+    assert [np.unique(y.to_host()).tolist() for y in outputs] == [[n + 1] for n in range(15)]
+
+
 X, W, M = images(2, 8, 5, 5), images(4, 8, 3, 3), Tensor((3, 4))
 
 
@@ -151,6 +179,12 @@ X, W, M = images(2, 8, 5, 5), images(4, 8, 3, 3), Tensor((3, 4))
         (lambda: graph.convolution(X, W, cydnn.ConvolutionDescriptor(), stride=2), "not both"),
         (lambda: graph.convolution(X, W, pad=1), "no setting pad"),
         (lambda: graph.convolution_backward_data(W, X, X.shape), r"give \(2, 4, 3, 3\), not"),
+        (lambda: graph.reshape(M, 11), "has 12 elements"),
+        (lambda: graph.reshape(X, -1), "negative size"),
+        (lambda: graph.reshape(X, 400), "must be row-major"),
+        (lambda: graph.transpose(M, (0, 0)), "each axis of .* once"),
+        (lambda: graph.softmax(M, 2), "softmax: .* has no axis 2"),
+        (lambda: graph.constant(1.5, "int32"), "does not fit int32"),
         (lambda: graph.reduce("add", M, 2), "has no axis 2"),
         (lambda: graph.resample(X, "max", 6), "larger than"),
         (lambda: graph.resample(M, "max", 2), "for each spatial axis"),

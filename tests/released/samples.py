@@ -61,7 +61,7 @@ def problems():
         cydnn.RNNProblem.of("lstm", 3, 4, 2, 5, "float16", projection_size=2, clip=(-1, 2)),
         _fused(handle, activation=None),
         _fused(handle, activation=cydnn.ActivationDescriptor("elu", 0.5), alpha1=2, alpha2=0.5),
-        *(graphs.build(name)[0].problem for name in graphs.CASES),
+        *(graphs.build(name)[0].problem for name in graphs.RELEASED),
         _gradients(),
         graph.OperationGraph(x, graph.relu(x, slope=0.1, upper_clip=2)).problem,
     ]

@@ -136,6 +136,23 @@ def instance_norm():
     return _per_channel("instance")
 
 
+RELEASED = list(CASES)  # those whose pickles and saved searches are kept
+
+
+@case(lambda F, q, k, v: F.scaled_dot_product_attention(q, k.mT, v, scale=0.125))
+def attention():
+    q, v = (Tensor((2, 3, 128, 64), "float16") for _ in range(2))
+    k = Tensor((2, 3, 64, 128), "float16", strides=(24576, 8192, 1, 64))
+    return [q, k, v], graph.softmax((q @ k) * 0.125) @ v
+
+
+@case(lambda F, a, b: (a @ b).tril())
+def lower_triangle_of_a_product():
+    a, b = Tensor((2, 24, 32), "float16"), Tensor((2, 32, 16), "float16")
+    product = a @ b
+    return [a, b], graph.where(graph.index(product, 1) >= graph.index(product, 2), product, 0)
+
+
 def build(name):
     """The graph, and random values for its inputs."""
     inputs, outputs = CASES[name][0]()

@@ -3,7 +3,7 @@
 import cydnn
 from cydnn._backend import attributes
 from cydnn.capi import *
-from cydnn.tuning.problems import Terms
+from cydnn.tuning.ways import Terms
 
 
 def variant_pack(plan, *arrays):

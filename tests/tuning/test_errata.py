@@ -5,7 +5,7 @@ from cydnn import capi
 from cydnn.runtime import devices, libraries
 from cydnn.runtime.layouts import Layout
 from cydnn.tuning import errata
-from cydnn.tuning.problems import Way
+from cydnn.tuning.ways import Way
 from support import assert_close
 from support.convolutions import Case
 

@@ -32,11 +32,11 @@ def kill_in_a_write(code, **variables):
 def test_ctrl_c_ends_a_search_and_leaves_the_handle_and_the_cache_as_they_were(device, tmp_path):
     code = """
         import os, signal, threading, cydnn
-        from cydnn.tuning import search
+        from cydnn.tuning import race
         from support import assert_close
         from support.convolutions import Case
         signal.signal(signal.SIGINT, signal.default_int_handler)
-        home, case, real, errors = cydnn.Stream(), Case(), search._Race.work, []
+        home, case, real, errors = cydnn.Stream(), Case(), race._Race.work, []
         handle = cydnn.Handle(stream=home)
         for last in 1, 2, 3:  # on a GPU, the second run is inside a capture
             runs = []
@@ -47,7 +47,7 @@ def test_ctrl_c_ends_a_search_and_leaves_the_handle_and_the_cache_as_they_were(d
                     if len(runs) == last:
                         signal.raise_signal(signal.SIGINT)
                 return run
-            search._Race.work = work
+            race._Race.work = work
             try:
                 case.search(handle)
             except KeyboardInterrupt as error:
@@ -57,7 +57,7 @@ def test_ctrl_c_ends_a_search_and_leaves_the_handle_and_the_cache_as_they_were(d
             other.daemon = True
             other.start(), other.join(60)
             assert handle.stream is home and not other.is_alive()
-        search._Race.work = real
+        race._Race.work = real
         print(len(errors), os.path.exists(os.environ["CYDNN_CACHE"]))
         print(case.search(handle, time_budget=0)[0].ok)
     """

@@ -115,7 +115,7 @@ def test_a_nondeterministic_algorithm_is_refused_when_determinism_is_asked(handl
 
 @gpu
 def test_the_legacy_call_serves_where_the_backend_has_no_engine(gpu_handle, monkeypatch):
-    monkeypatch.setattr("cydnn._backend.engines.OperationGraph.suggestions", lambda graph: iter(()))
+    monkeypatch.setattr("cydnn._backend.engines.LoweredGraph.suggestions", lambda graph: iter(()))
     case = Case()
     assert_close(case.run(gpu_handle), case.expected())
     assert isinstance(gpu_handle.plans[0][1].choice, cydnn.Algorithm)

@@ -7,7 +7,7 @@ from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
 
 import cydnn
-from cydnn.tuning import records, search, winners
+from cydnn.tuning import race, winners
 from support import assert_close, run_script
 from support.convolutions import Case
 
@@ -34,7 +34,7 @@ def test_a_later_process_runs_the_saved_winner_with_no_search(handle, path):
         cydnn.capi.CUDNN_CONVOLUTION_FWD_ALGO_IMPLICIT_GEMM, cydnn.capi.CUDNN_FMA_MATH
     )
     assert rows[0].choice != slowest
-    reopen(path, lambda saved: saved["candidates"][0].update(choice=records.choice_record(slowest)))
+    reopen(path, lambda saved: saved["candidates"][0].update(choice=slowest._record()))
     code = """
         import cydnn
         from support.convolutions import Case
@@ -49,7 +49,7 @@ def test_a_saved_search_comes_back_equal_and_is_not_run_again(handle, path, monk
     case = Case()
     first = case.search(handle, check=True)
     reopen(path)
-    monkeypatch.setattr(search, "_Race", None)
+    monkeypatch.setattr(race, "_Race", None)
     again = case.search(handle)
     assert (again.saved, first.saved, again[0]) == (True, False, first[0])
     y = case.y_desc.empty()

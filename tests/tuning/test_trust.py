@@ -15,7 +15,7 @@ from cydnn.runtime import memory
 from cydnn.runtime.layouts import Layout
 from cydnn.tuning import trial, trust
 from cydnn.tuning.graph import GraphProblem
-from cydnn.tuning.problems import Terms, Way
+from cydnn.tuning.ways import Terms, Way
 from support import assert_close
 from support.convolutions import DIRECTIONS, Case
 from support.graphs import CASES, build

@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 
 from cydnn._calls.families.common import Array, check_member
 from cydnn._calls.families.common import blend as blend
-from cydnn._calls.families.layers import FLOATS, check_alike, check_one_layout
+from cydnn._calls.families.layers import FLOATS, check_alike, check_one_layout, nan_option
 from cydnn._calls.families.tensor import Tensor
 from cydnn._calls.generated import activation as c
 from cydnn._calls.generated import types as t
@@ -26,6 +26,18 @@ class Activation(NamedTuple):
     nan_option: t.cudnnNanPropagation_t
     coef: float
     swish_beta: float = 1.0
+
+    @classmethod
+    def of(cls, mode: Any, coef: float | None, swish_beta: float, propagate_nan: bool) -> Activation:
+        """From the arguments of `ActivationDescriptor`."""
+        member = MODE.member(mode)
+        if coef is None:
+            if member == t.CUDNN_ACTIVATION_CLIPPED_RELU:
+                raise ArgumentError(
+                    "the clipped ReLU needs its ceiling: pass coef, which is 6 for ReLU6"
+                )
+            coef = 1.0 if member == t.CUDNN_ACTIVATION_ELU else 0.0
+        return cls(member, nan_option(propagate_nan), coef, swish_beta)
 
     @classmethod
     def read(cls, descriptor: Any) -> Activation:

@@ -12,7 +12,7 @@ from itertools import pairwise
 from typing import NamedTuple
 
 from cydnn.cli.reports.markup import Content, Markup, tag
-from cydnn.tuning.results import byte_size
+from cydnn.tuning.candidates import byte_size
 
 Point = tuple[float, float]
 _MOST_TICKS = 7

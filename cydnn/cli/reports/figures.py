@@ -9,7 +9,7 @@ from cydnn.cli import documents
 from cydnn.cli.reports.charts import Axis, Plot, Point, bar, legend, swatch
 from cydnn.cli.reports.markup import Content, Markup, tag
 from cydnn.cli.workload import Record
-from cydnn.tuning.results import byte_size, microseconds
+from cydnn.tuning.candidates import byte_size, microseconds
 
 _COLOURS = 6
 _LEADING_LAYERS = 20

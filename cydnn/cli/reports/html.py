@@ -11,7 +11,7 @@ from cydnn.cli.reports import figures
 from cydnn.cli.reports.figures import anchor, duration, rate
 from cydnn.cli.reports.markup import Content, Markup, Table, facts, tag
 from cydnn.cli.workload import Record
-from cydnn.tuning.results import byte_size, microseconds
+from cydnn.tuning.candidates import byte_size, microseconds
 
 # With more problems than this, the page leaves out the candidates that it would fold away.
 MOST_IN_FULL = 500

@@ -6,9 +6,8 @@ from collections.abc import Sequence
 
 from cydnn.cli.text import printable
 from cydnn.cli.workload import KINDS, Entry, Record
-from cydnn.tuning import records
-from cydnn.tuning.problems import Algorithm, Choice, Repacked
-from cydnn.tuning.results import microseconds
+from cydnn.tuning.candidates import microseconds
+from cydnn.tuning.choices import choice_from
 
 
 def python(document: Record, entries: Sequence[Entry]) -> str:
@@ -40,7 +39,7 @@ def _block(entry: Entry, winner: Record) -> list[str]:
         f"problem = cydnn.{KINDS[entry.kind].cls.__name__}.of(",
         *(f"    {name}={value!r}," for name, value in fields.items()),
         ")",
-        f"plan = problem.plan(handle, {_source(records.choice_from(winner['choice']))})",
+        f"plan = problem.plan(handle, {choice_from(winner['choice'])._source()})",
         *(
             f"{name} = cydnn.zeros({layout.shape}, '{layout.dtype}', format={layout.format!r})"
             for name, layout in zip(problem.operands, problem.layouts, strict=True)
@@ -48,11 +47,3 @@ def _block(entry: Entry, winner: Record) -> list[str]:
         f"plan({', '.join(problem.operands)})",
         "print(plan)",
     ]
-
-
-def _source(choice: Choice) -> str:
-    if isinstance(choice, Repacked):
-        return f"cydnn.Repacked({choice.format!r}, {_source(choice.choice)})"
-    if isinstance(choice, Algorithm):
-        return f"cydnn.Algorithm(cydnn.capi.{choice.algo.name}, cydnn.capi.{choice.math_type.name})"
-    return f"cydnn.{choice!r}"

@@ -10,8 +10,7 @@ from collections.abc import Iterator, Sequence
 from cydnn.cli import documents
 from cydnn.cli.text import printable
 from cydnn.cli.workload import Entry, Record
-from cydnn.tuning import records
-from cydnn.tuning.results import byte_size, microseconds, refusals_text
+from cydnn.tuning.candidates import Candidate, byte_size, microseconds, refusals_text
 
 _MATH = {"tensor_op": "tensor", "allow_conversion": "convert"}
 _DIRECTIONS = {
@@ -83,7 +82,7 @@ def _rate(flops: float, seconds: float) -> str:
 
 
 def _score(row: Record) -> float:
-    return records.candidate_from(row).score
+    return Candidate._from_record(row).score
 
 
 def _rivals(record: Record) -> dict[str, int | None]:
@@ -155,7 +154,7 @@ def _ranking(record: Record, top: int | None) -> Iterator[str]:
     for who, chosen in rivals.items():
         if chosen is not None:
             yield _wrapped(f"cuDNN's {who} chose {_verdict(rows, chosen)}", "  ")
-    if reasons := refusals_text(map(records.candidate_from, rows), _width() - 2):
+    if reasons := refusals_text(map(Candidate._from_record, rows), _width() - 2):
         yield "  Refused:"
         yield from (f"  {printable(line)}" for line in reasons.splitlines())
 

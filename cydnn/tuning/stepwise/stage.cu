@@ -306,6 +306,7 @@ INLINE double evaluate(const Geometry& g, const Position& position, double folde
             x = read(step.access.data, step.access.type, position.offset(step.access.strides));
         } else {
             if (step.op == OP_FOLD) x = p * folded;
+            else if (step.op == OP_INDEX) x = position.offset(step.access.strides);
             else if (step.op == OP_NOISE) x = p * noise(position.offset(step.access.strides), q, r != 0);
             else x = pointwise(step.op, results[step.operands[0]], results[step.operands[1]],
                                results[step.operands[2]], p, q, r);

@@ -32,7 +32,7 @@ _ENUMS = {
         *("none", "float64", "float32", "float16", "bfloat16", "float8_e4m3fn", "float8_e5m2"),
         *("bool", "int8", "uint8", "int32", "int64", "store", "measure", "compare"),
     ],
-    "op_": [*pointwise.FORMULAS, "load", "constant", "noise", "fold"],
+    "op_": [*pointwise.FORMULAS, "load", "constant", "index", "noise", "fold"],
     "fold_": ["add", "dot", "mul", "mul_no_zeros", "min", "max", "amax", "norm1"],
 }
 _CODES = {prefix + name: code for prefix, names in _ENUMS.items() for code, name in enumerate(names)}

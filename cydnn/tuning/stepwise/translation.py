@@ -168,6 +168,16 @@ def _reduce(to: Translation, operation: operations.Reduce, x: Value) -> list[Val
     return [to.folded(operation.op, operation.axes, x)]
 
 
+def _reshape(to: Translation, operation: operations.Reshape, x: Value) -> list[Value]:
+    place = to.stored(x)
+    return [load(place._replace(layout=operation.layouts([], place.layout)[0]))]
+
+
+def _index(to: Translation, operation: operations.Index, x: Value) -> list[Value]:
+    along = Value("index", (x.shape[operation.axis], *[1] * (-1 - operation.axis)))
+    return [Value("identity", x.shape, (along,))]
+
+
 def _resample(to: Translation, operation: operations.Resample, x: Value) -> list[Value]:
     (shape,), place = operation.shapes(x.shape), to.stored(x)
     strides, still = place.layout.strides, (0,) * len(operation.window)
@@ -228,6 +238,8 @@ _TRANSLATORS: dict[type, Callable[..., Sequence[Value | None]]] = {
     operations.Matmul: _matmul,
     operations.Convolve: _convolve,
     operations.Reduce: _reduce,
+    operations.Reshape: _reshape,
+    operations.Index: _index,
     operations.Resample: _resample,
     operations.Normalize: _normalize,
     operations.NormalizeBackward: _normalize_backward,

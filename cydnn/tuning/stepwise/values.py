@@ -70,7 +70,7 @@ class Fold(NamedTuple):
 
 @dataclass(frozen=True, eq=False)
 class Value:
-    """A pointwise mode of other values; or a "load", "constant", "noise" or "fold".
+    """A pointwise mode of other values; or a "load", "constant", "index", "noise" or "fold".
 
     It is rounded to `dtype`.
     """

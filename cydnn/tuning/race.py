@@ -3,24 +3,26 @@
 from __future__ import annotations
 
 import math
-import numbers
 import statistics
 import time
 from dataclasses import replace
 from functools import partial
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from cydnn._calls.failures import not_supported
-from cydnn._calls.manual.handle import as_handle
 from cydnn.runtime import memory
 from cydnn.runtime.errors import ArgumentError, ArgumentTypeError, Error
 from cydnn.runtime.streams import Stream
 from cydnn.tuning import decisions, planner, trust, winners
-from cydnn.tuning.problems import REFUSALS, Problem, Runner, Terms, Way
-from cydnn.tuning.results import Candidate, SearchResults
+from cydnn.tuning.candidates import Candidate
+from cydnn.tuning.results import SearchResults
 from cydnn.tuning.saved import Options
 from cydnn.tuning.scratch import Scratch
 from cydnn.tuning.timing import Stopwatch, Work, spread
+from cydnn.tuning.ways import REFUSALS, Runner, Terms, Way
+
+if TYPE_CHECKING:
+    from cydnn import Problem
 
 # Every way is timed in replays of HEAT seconds. The FINALISTS best, if within CLOSE of the first,
 # are timed again in longer replays, taking turns so that a change of clock speed hits all alike.
@@ -33,38 +35,12 @@ SLOW, HOPELESS = 500e-6, 3
 LARGE_WORKSPACE = 1 << 30
 
 
-def search(
-    handle: Any,
-    problem: Problem,
-    *,
-    workspace_limit: int | None = None,
-    deterministic: bool = False,
-    time_budget: float | None = None,
-    check: bool = False,
-    cold: bool = False,
-    refresh: bool = False,
+def results_of(
+    handle: Any, problem: Problem, options: Options, time_budget: float | None, refresh: bool
 ) -> SearchResults:
-    """Rank the ways to run a problem, on scratch arrays of random numbers.
-
-    Later calls with no `algo` use the winner, on every handle of this process.
-
-    - `workspace_limit`: the most bytes that a way may need.
-    - `deterministic`: only ways that give the same bits on every run.
-    - `time_budget`: after this many seconds, and one way that ran, no more are tried.
-    - `check`: compare each result with the float64 reference. A wrong one is refused.
-    - `cold`: flush the L2 cache before each timed run.
-    - `refresh`: search even if the cache that is in use has this search.
-    """
-    if not hasattr(problem, "_ways"):
-        raise ArgumentTypeError(
-            f"search takes a problem, such as a ConvolutionProblem, not a {type(problem).__name__}; "
-            f"a descriptor has search methods of its own"
-        )
-    if time_budget is not None and not (isinstance(time_budget, numbers.Real) and time_budget >= 0):
-        raise ArgumentError(f"time_budget must be None or a number of seconds, not {time_budget!r}")
-    terms = planner.terms_for(as_handle(handle, "search"), deterministic, workspace_limit)
+    """A saved search, or a new one."""
+    terms = Terms(deterministic=options.deterministic, workspace_limit=options.workspace_limit)
     began = time.perf_counter()
-    options = Options(terms.workspace_limit, terms.deterministic, bool(cold), bool(check))
     rows = [] if refresh else list(winners.saved(handle, problem, options))
     if rows and _still_builds(handle, problem, rows[0], terms):
         winners.record(handle, problem, rows)
@@ -72,7 +48,7 @@ def search(
     deadline = math.inf if time_budget is None else began + time_budget
     with handle._on_private_stream() as (stream, home):
         home.synchronize()  # work under way would be timed with ours
-        race = _Race(handle, problem, terms, stream, deadline, check, cold)
+        race = _Race(handle, problem, terms, stream, deadline, options)
         rows, most_workspace = race.run(), race.scratch.most_workspace
         del race
     if most_workspace > LARGE_WORKSPACE:
@@ -99,11 +75,13 @@ class _Race:
         terms: Terms,
         stream: Stream,
         deadline: float,
-        check: bool,
-        cold: bool,
+        options: Options,
     ) -> None:
         self.handle, self.problem, self.terms, self.deadline = handle, problem, terms, deadline
-        self.scratch, self.watch = Scratch(problem, stream, check), Stopwatch(stream, cold)
+        self.scratch, self.watch = (
+            Scratch(problem, stream, options.check),
+            Stopwatch(stream, options.cold),
+        )
         self.timed: list[tuple[Candidate, Runner]] = []
         self.refused: list[Candidate] = []
         self.errors: list[tuple[Way, Error]] = []

@@ -1,0 +1,140 @@
+"""`Candidate`: a way with its measurements, as plain data."""
+
+from __future__ import annotations
+
+import math
+import textwrap
+from collections.abc import Iterable
+from dataclasses import dataclass
+from enum import IntEnum
+
+from cydnn._calls.generated.types import cudnnMathType_t
+from cydnn._calls.options import MATH_TYPE
+from cydnn.tuning.choices import Algorithm, Choice, Record, choice_from, whole
+from cydnn.tuning.ways import Runner, Way
+
+_MEASURES = "gpu_time", "spread", "host_time", "error"
+
+
+@dataclass(frozen=True)
+class Candidate:
+    """One way to run a problem. Times are in seconds, and None if it was not timed.
+
+    `spread` is the interquartile range of the GPU times. `heuristic_rank` counts from 0 through
+    the ways that ran, in cuDNN's order of preference. `error` is relative, against float64.
+    """
+
+    choice: Choice
+    math_type: cudnnMathType_t
+    notes: tuple[str, ...] = ()
+    workspace_size: int = 0
+    gpu_time: float | None = None
+    spread: float | None = None
+    host_time: float | None = None
+    heuristic_rank: int | None = None
+    error: float | None = None
+    refusal: str | None = None
+
+    @classmethod
+    def _of(cls, way: Way, runner: Runner) -> Candidate:
+        return cls(way.choice, way.math_type, way.notes, runner.workspace_size)
+
+    @classmethod
+    def _refused(cls, way: Way, reason: object) -> Candidate:
+        return cls(way.choice, way.math_type, way.notes, refusal=str(reason))
+
+    @property
+    def ok(self) -> bool:
+        """Whether it runs, and meets the search's terms."""
+        return self.refusal is None
+
+    @property
+    def deterministic(self) -> bool:
+        """Whether every run gives the same bits."""
+        return "nondeterministic" not in self.notes
+
+    @property
+    def algo(self) -> IntEnum | None:
+        """The legacy algorithm, or None for an engine."""
+        return self.choice.algo if isinstance(self.choice, Algorithm) else None
+
+    @property
+    def name(self) -> str:
+        """The engine with its knobs, or the algorithm without its math type."""
+        return self.choice.name if isinstance(self.choice, Algorithm) else str(self.choice)
+
+    @property
+    def score(self) -> float:
+        """What it ranks by: GPU time, but for a legacy call the larger of that and host time."""
+        if self.gpu_time is None or not self.ok:
+            return math.inf
+        return self.gpu_time if self.choice._is_kept_plan() else max(self.gpu_time, self.host_time or 0)
+
+    def _record(self) -> Record:
+        """JSON has no infinity, so an error that is not finite becomes None."""
+        measures = {name: getattr(self, name) for name in _MEASURES}
+        return {
+            "name": self.name,
+            "choice": self.choice._record(),
+            "math_type": MATH_TYPE.word(self.math_type),
+            "notes": list(self.notes),
+            "deterministic": self.deterministic,
+            "workspace": self.workspace_size,
+            **{name: None if n is None or not math.isfinite(n) else n for name, n in measures.items()},
+            "heuristic_rank": self.heuristic_rank,
+            "refusal": self.refusal,
+        }
+
+    @classmethod
+    def _from_record(cls, record: Record) -> Candidate:
+        """The inverse of `_record`. Anything else raises a built-in error."""
+        rank, refusal = record["heuristic_rank"], record["refusal"]
+        return cls(
+            choice_from(record["choice"]),
+            MATH_TYPE.member(record["math_type"]),
+            tuple(map(str, record["notes"])),
+            whole(record["workspace"]),
+            **{name: None if record[name] is None else float(record[name]) for name in _MEASURES},
+            heuristic_rank=None if rank is None else whole(rank),
+            refusal=None if refusal is None else str(refusal),
+        )
+
+
+def refusals_text(rows: Iterable[Candidate], width: int = 100) -> str:
+    """Each reason, and the ways that were refused for it."""
+    lines = []
+    for reason, names in refusals(rows).items():
+        lines += textwrap.wrap(
+            f"{names}: {reason}", width, initial_indent="  ", subsequent_indent="    "
+        )
+    return "\n".join(lines)
+
+
+def refusals(rows: Iterable[Candidate]) -> dict[str, str]:
+    """For each reason, the names of the ways. Algorithms with the same math types stand together."""
+    reasons: dict[str, dict[str, list[str]]] = {}
+    for row in rows:
+        if row.refusal is not None:
+            math_types = reasons.setdefault(row.refusal, {}).setdefault(row.name, [])
+            if row.algo is not None:
+                math_types.append(MATH_TYPE.word(row.math_type))
+    texts = {}
+    for reason, ways in reasons.items():
+        groups: dict[str, list[str]] = {}
+        for name, math_types in ways.items():
+            groups.setdefault(f" ({', '.join(math_types)})" if math_types else "", []).append(name)
+        texts[reason] = "; ".join(", ".join(names) + suffix for suffix, names in groups.items())
+    return texts
+
+
+def microseconds(seconds: float | None) -> str:
+    """A time in µs, to about three digits."""
+    if seconds is None:
+        return "-"
+    return f"{seconds * 1e6:,.{0 if seconds >= 1e-3 else 1}f}"
+
+
+def byte_size(nbytes: int) -> str:
+    """As in "1.5 MiB"."""
+    power = min(max(nbytes.bit_length() - 1, 0) // 10, 4)
+    return f"{nbytes / 1024**power:.1f} {' KMGT'[power]}iB" if power else f"{nbytes} B"

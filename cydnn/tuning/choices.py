@@ -1,0 +1,179 @@
+"""The names of the ways to run a problem. They hold across processes, for one GPU model and cuDNN.
+
+Each knows its stored record, its Python source, its brief name for a table, and whether it is a kept
+plan, whose host time is too small to count in a ranking.
+"""
+
+from __future__ import annotations
+
+from enum import IntEnum
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from cydnn._backend.engines import Engine
+from cydnn._calls.generated import types as t
+from cydnn._calls.options import MATH_TYPE
+from cydnn.runtime.errors import ArgumentError, ArgumentTypeError
+
+Record = dict[str, Any]
+
+
+class Algorithm(NamedTuple):
+    """A legacy algorithm with its math type. One means little without the other."""
+
+    algo: IntEnum
+    math_type: t.cudnnMathType_t
+
+    @property
+    def name(self) -> str:
+        """The algorithm's own part of its C name."""
+        name = repr(self.algo).rpartition("ALGO_")[2]
+        return f"ALGO_{name}" if name.isdigit() else name
+
+    def __str__(self) -> str:
+        return f"{self.name} ({MATH_TYPE.word(self.math_type)})"
+
+    def _brief(self) -> str:
+        return self.name.replace("IMPLICIT_PRECOMP", "PRECOMP")
+
+    def _record(self) -> Record:
+        return {"algo": self.algo.name, "math_type": MATH_TYPE.word(self.math_type)}
+
+    def _source(self) -> str:
+        return f"cydnn.Algorithm(cydnn.capi.{self.algo.name}, cydnn.capi.{self.math_type.name})"
+
+    def _is_kept_plan(self) -> bool:
+        return False
+
+
+class OwnKernel(NamedTuple):
+    """One of cydnn's kernels, and its knobs as (name, value)."""
+
+    kernel: str
+    knobs: tuple[tuple[str, int], ...] = ()
+
+    def __str__(self) -> str:
+        return " ".join([f"{self.kernel} kernel", *(f"{name}={value}" for name, value in self.knobs)])
+
+    def _brief(self) -> str:
+        return f"{self.kernel}:{','.join(str(value) for _, value in self.knobs)}".rstrip(":")
+
+    def _record(self) -> Record:
+        return {"kernel": self.kernel, "knobs": [list(knob) for knob in self.knobs]}
+
+    def _source(self) -> str:
+        return f"cydnn.{self!r}"
+
+    def _is_kept_plan(self) -> bool:
+        return True
+
+
+class Repacked(NamedTuple):
+    """A choice that runs on packed copies, for strides that nothing in cuDNN takes."""
+
+    format: str
+    choice: Choice
+
+    def __str__(self) -> str:
+        return f"{self.choice} on {self.format} copies"
+
+    def _brief(self) -> str:
+        return f"{self.choice._brief()} on {self.format} copies"
+
+    def _record(self) -> Record:
+        return {"repacked": self.format, **self.choice._record()}
+
+    def _source(self) -> str:
+        return f"cydnn.Repacked({self.format!r}, {self.choice._source()})"
+
+    def _is_kept_plan(self) -> bool:
+        return False
+
+
+class Unfused(NamedTuple):
+    """A convolution's choice, with separate kernels for what follows it."""
+
+    choice: Choice
+
+    def __str__(self) -> str:
+        return f"{self.choice} unfused"
+
+    def _brief(self) -> str:
+        return f"{self.choice._brief()} unfused"
+
+    def _record(self) -> Record:
+        return {"unfused": True, **self.choice._record()}
+
+    def _source(self) -> str:
+        return f"cydnn.Unfused({self.choice._source()})"
+
+    def _is_kept_plan(self) -> bool:
+        return False
+
+
+class Rewritten(NamedTuple):
+    """A choice for an equal problem, which the rewrite of this name gives."""
+
+    rewrite: str
+    choice: Choice
+
+    def __str__(self) -> str:
+        return f"{self.choice} after {self.rewrite}"
+
+    def _brief(self) -> str:
+        return f"{self.choice._brief()} after {self.rewrite}"
+
+    def _record(self) -> Record:
+        return {"rewrite": self.rewrite, "choice": self.choice._record()}
+
+    def _source(self) -> str:
+        return f"cydnn.Rewritten({self.rewrite!r}, {self.choice._source()})"
+
+    def _is_kept_plan(self) -> bool:
+        return self.choice._is_kept_plan()
+
+
+Choice = Engine | Algorithm | OwnKernel | Repacked | Unfused | Rewritten
+
+
+def choice_from(record: Record) -> Choice:
+    """The inverse of a choice's `_record`. Anything else raises a built-in error."""
+    if record.get("unfused"):
+        return Unfused(choice_from({**record, "unfused": False}))
+    if "repacked" in record:
+        inner = {key: value for key, value in record.items() if key != "repacked"}
+        return Repacked(str(record["repacked"]), choice_from(inner))
+    if "rewrite" in record:
+        return Rewritten(str(record["rewrite"]), choice_from(record["choice"]))
+    if "kernel" in record:
+        return OwnKernel(str(record["kernel"]), tuple((str(k), whole(n)) for k, n in record["knobs"]))
+    if "engine" in record:
+        return Engine(whole(record["engine"]), tuple((whole(k), whole(n)) for k, n in record["knobs"]))
+    if "_ALGO_" in record["algo"] or record["algo"].startswith("CUBLAS_GEMM_"):
+        return Algorithm(getattr(t, record["algo"]), MATH_TYPE.member(record["math_type"]))
+    raise ValueError(f"{record['algo']!r} is not an algorithm")
+
+
+def whole(value: object) -> int:
+    """A record's int."""
+    if type(value) is not int or abs(value) >= 1 << 63:
+        raise ValueError(f"{value!r:.40} is not a 64-bit int")
+    return value
+
+
+def as_choice(algo: Any) -> Choice | int:
+    """The choice in an `algo` argument. A bare legacy algorithm, with no math type, stays an int."""
+    if cause := getattr(algo, "refusal", None) or getattr(algo, "status", None):
+        raise ArgumentError(f"algo is a row that was refused: {cause!r}")
+    choice = algo if isinstance(algo, Choice) else getattr(algo, "choice", algo)
+    if isinstance(choice, int | Choice):
+        return choice
+    if hasattr(choice, "mathType"):
+        return Algorithm(choice.algo, choice.mathType)
+    if isinstance(choice, np.integer):
+        return int(choice)
+    raise ArgumentTypeError(
+        f"algo must be None, an algorithm's constant, or a row of a search or of cudnnFind*, not "
+        f"{algo!r:.80}"
+    )

@@ -1,0 +1,85 @@
+"""A way to run a problem, and the terms that it must meet."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Hashable, Sequence
+from typing import TYPE_CHECKING, NamedTuple, Protocol
+
+from cydnn._calls.failures import not_supported
+from cydnn._calls.generated.types import cudnnMathType_t
+from cydnn.runtime import errors
+from cydnn.tuning.choices import Choice
+
+if TYPE_CHECKING:
+    pass
+
+FULL_ALIGNMENT = 32  # no engine gains from more
+
+# The failures of one way to run a problem, after which another may still work.
+REFUSALS = (
+    errors.NotSupportedError,
+    errors.BadParamError,
+    errors.InternalError,
+    errors.ExecutionFailedError,
+    errors.OutOfMemoryError,
+    errors.CublasError,
+)
+
+# For each type, the relative error past which a result is wrong.
+TOLERANCES = {"float64": 1e-9, "float32": 2e-3, "float16": 1e-2, "bfloat16": 4e-2}
+
+
+class Terms(NamedTuple):
+    """All that decides, beside the problem and the device, which ways are valid."""
+
+    alignment: int = FULL_ALIGNMENT
+    alpha: float = 1.0
+    beta: float = 0.0
+    deterministic: bool = False
+    workspace_limit: int | None = None
+
+    @property
+    def aligned(self) -> Terms:
+        """The same terms for arrays of our own."""
+        return self._replace(alignment=FULL_ALIGNMENT)
+
+
+class Runner(Protocol):
+    """A problem made ready to run."""
+
+    @property
+    def workspace_size(self) -> int: ...
+
+    def run(self, handle: Any, addresses: Sequence[int], workspace: int) -> None:
+        """Enqueue the work. The caller has checked the memory, and holds the handle."""
+
+
+class Way(NamedTuple):
+    """One way to run a problem. `build` raises one of `REFUSALS` if it turns out to be none.
+
+    Ways that differ only in their knobs have one `family`.
+    """
+
+    choice: Choice
+    math_type: cudnnMathType_t
+    notes: tuple[str, ...]
+    build: Callable[[], Runner]
+    forbidden: str | None = None
+    family: Hashable = None
+
+    @property
+    def deterministic(self) -> bool:
+        return "nondeterministic" not in self.notes
+
+    def runner(self, terms: Terms) -> Runner:
+        """`build`, if the terms allow it. Its results are not yet trusted."""
+        if self.forbidden:
+            raise not_supported(self.forbidden)
+        if terms.deterministic and not self.deterministic:
+            raise not_supported("it is not deterministic")
+        runner, limit = self.build(), terms.workspace_limit
+        if limit is not None and runner.workspace_size > limit:
+            raise errors.OutOfMemoryError(
+                f"it needs a workspace of {runner.workspace_size} bytes, and may have {limit}"
+            )
+        return runner

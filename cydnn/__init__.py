@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Any
 
 __version__ = "0.1.0"
 _SUBPACKAGES = (
-    *("blas", "capi", "functional", "graph", "ops", "reference"),
+    *("blas", "capi", "functional", "graph", "ops", "reference", "typing"),
     *("collective", "detection", "devices", "image", "solver", "sparse"),
 )
 

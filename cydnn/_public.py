@@ -1,4 +1,4 @@
-"""The names of the `cydnn` namespace. Importing this gives each C type its class."""
+"""The names of the `cydnn` namespace."""
 
 from cydnn._backend.engines import Engine
 from cydnn._calls.blas import BlasHandle

@@ -36,7 +36,7 @@ class Engine(NamedTuple):
     def _record(self) -> dict[str, Any]:
         return {"engine": self.number, "knobs": [[int(knob), value] for knob, value in self.knobs]}
 
-    def _source(self) -> str:
+    def _python(self) -> str:
         return f"cydnn.{self!r}"
 
     def _is_kept_plan(self) -> bool:

@@ -44,7 +44,7 @@ def steps_to(results: Sequence[Tensor]) -> list[Step]:
 def numbered(
     operands: Sequence[Tensor], steps: Sequence[Step], unread: Sequence[Tensor] = ()
 ) -> Numbered:
-    """The plain form. `unread` are results that nothing uses, and that must be computed all the same."""
+    """The plain form. `unread` are results that nothing uses, and must be computed all the same."""
     sums = np.dtype(np.float64 if any(x.dtype == np.float64 for x in operands) else np.float32)
     arguments = {
         step: [constant(x, sums) if isinstance(x, float) else x for x in step.inputs] for step in steps
@@ -72,18 +72,18 @@ def symbolic(graph: Numbered, operand_count: int, expand: bool = False) -> list[
         tensor._value = value
     for operation, input_numbers, output_numbers in graph.nodes:
         inputs = [None if n is None else tensors[n] for n in input_numbers]
-        expands = expand and isinstance(operation, Composite)
-        results = operation.expand(*inputs) if expands else apply(operation, *inputs)
+        composite = operation if expand and isinstance(operation, Composite) else None
+        results = composite.expand(*inputs) if composite else apply(operation, *inputs)
         for number, result in zip(output_numbers, results, strict=True):
             if number is not None:
                 result.layout, result._typed, tensors[number] = graph.tensors[number], True, result
-            elif expands:
+            elif composite:
                 tensors.append(result)
     return tensors
 
 
 def expanded(graph: Numbered, operand_count: int) -> Numbered:
-    """The same graph with each composite operation replaced by the primitive ones that it stands for."""
+    """The same graph with each composite operation replaced by its primitive ones."""
     if not any(isinstance(node.operation, Composite) for node in graph.nodes):
         return graph
     tensors = symbolic(graph, operand_count, expand=True)

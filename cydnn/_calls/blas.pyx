@@ -83,7 +83,6 @@ cdef class BlasHandle(HandleBase):
         return 0
 
 
-KIND.cls = BlasHandle
 cdef dict getters = {}
 
 

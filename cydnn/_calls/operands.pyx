@@ -17,7 +17,6 @@ import sys
 import threading
 from typing import Any
 
-import cydnn
 from cydnn._calls.generated import kinds
 from cydnn.runtime import copies, devices
 from cydnn.runtime.errors import ArgumentTypeError, Error
@@ -121,7 +120,7 @@ cdef HandleBase default_for(int device):
     cdef dict handles = this_thread.__dict__
     cdef HandleBase handle = handles.get(device)
     if handle is None or handle.is_closed:
-        handle = handles[device] = cydnn.Handle(devices.public(device))
+        handle = handles[device] = kinds.Handle.cls(devices.public(device))
     return handle
 
 

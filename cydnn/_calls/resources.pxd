@@ -6,10 +6,10 @@ from cydnn._calls.extents cimport Snapshot
 @cython.final
 cdef class Kind:
     cdef readonly str name, title
-    cdef str family, contents_name, create_name, destroy_name
+    cdef str family, class_name, contents_name, create_name, destroy_name
     cdef bint born_set
     cdef void* destructor
-    cdef public object cls
+    cdef object found_class
 
     cdef Resource wrap(self, void* raw, bint owned)
 

@@ -18,14 +18,21 @@ cdef dict kinds = {}
 
 @cython.final
 cdef class Kind:
-    """One opaque C type. `cls` is the class that stands for it."""
+    """One opaque C type."""
 
     def __init__(self, name: str, title: str, family: str, contents: str | None, born_set: bool,
-                 creator: str | None, destroyer: str | None) -> None:
+                 creator: str | None, destroyer: str | None, class_name: str) -> None:
         self.name, self.title, self.family, self.contents_name = name, title, family, contents
         self.born_set, self.create_name, self.destroy_name = born_set, creator, destroyer
-        self.cls = Resource
-        kinds[name] = self
+        self.class_name, kinds[name] = class_name, self
+
+    @property
+    def cls(self) -> Any:
+        """The class that stands for it. Its module is above this one, so it is found at first use."""
+        if self.found_class is None:
+            module, _, name = self.class_name.rpartition(".")
+            self.found_class = getattr(importlib.import_module(module), name)
+        return self.found_class
 
     @property
     def contents_type(self) -> Any:
@@ -51,7 +58,8 @@ cdef class Kind:
             raise error._within(name) from None
 
     cdef Resource wrap(self, void* raw, bint owned):
-        cdef Resource resource = self.cls.__new__(self.cls)
+        cls = self.cls
+        cdef Resource resource = cls.__new__(cls)
         cdef Owner owner = Owner.__new__(Owner)
         owner.raw, owner.device = raw, CPU
         if owned:
@@ -66,7 +74,7 @@ cdef class Kind:
 
 cdef Kind kind_of(object cls):
     for kind in kinds.values():
-        if (<Kind> kind).cls is not Resource and issubclass(cls, (<Kind> kind).cls):
+        if issubclass(cls, (<Kind> kind).cls):
             return kind
     raise ArgumentTypeError(f"{cls.__name__} stands for no C type")
 

@@ -3,7 +3,6 @@
 Each function takes `out=`, and `handle=`, whose stream it runs on. Results are `DeviceArray`s.
 """
 
-import cydnn._public  # noqa: F401 (it gives the default handle its class)
 from cydnn.blas.dispatch import matmul
 from cydnn.blas.routines import add, asum, dot, gram, norm, outer, scale
 

@@ -3,7 +3,6 @@
 from collections.abc import Callable
 from typing import Any
 
-import cydnn._public  # noqa: F401 (it gives each kind its class)
 from cydnn._calls.generated import kinds
 from cydnn._calls.generated.cudnn import *  # noqa: F403
 from cydnn.runtime.layouts import as_int

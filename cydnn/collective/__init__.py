@@ -1,6 +1,5 @@
 """Broadcast and all-reduce between the ranks of a group: by NCCL, or on the reference device."""
 
-import cydnn._public  # noqa: F401 (it gives the default handle its class)
 from cydnn.collective._communicator import Communicator, unique_id
 from cydnn.collective._links import GroupError
 from cydnn.collective._starting import for_devices, from_environment, run

@@ -8,10 +8,10 @@ from contextlib import closing
 from functools import partial
 from typing import Any, NamedTuple
 
+from cydnn._kernels.arrays import named
 from cydnn.collective._communicator import TIMEOUT, Communicator, as_seconds, unique_id
 from cydnn.collective._links import Address, GroupError, Links, on_this_machine
 from cydnn.collective._threads import in_threads
-from cydnn.ops._arrays import named
 from cydnn.runtime import devices as known
 from cydnn.runtime.errors import ArgumentError, ArgumentTypeError
 

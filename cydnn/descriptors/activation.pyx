@@ -5,7 +5,6 @@ from cydnn._calls.resources cimport Resource
 from typing import Any, Self
 
 from cydnn._calls.families.activation import MODE, Activation
-from cydnn._calls.generated import kinds
 from cydnn._calls.generated.activation import (
     cudnnActivationBackward, cudnnActivationForward, cudnnGetActivationDescriptorSwishBeta,
     cudnnSetActivationDescriptorSwishBeta)
@@ -73,6 +72,3 @@ cdef class ActivationDescriptor(Resource):
         """dx = alpha * f'(x) * dy + beta * dx, where y = f(x)."""
         cudnnActivationBackward(
             handle, self, alpha, y_desc, y, dy_desc, dy, x_desc, x, beta, dx_desc, dx)
-
-
-kinds.Activation.cls = ActivationDescriptor

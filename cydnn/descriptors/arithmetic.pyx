@@ -186,7 +186,3 @@ cdef class ReduceTensorDescriptor(ArithmeticDescriptor):
             return cudnnTransformTensor(handle, alpha, a_desc, a, beta, c_desc, c)
         cudnnReduceTensor(handle, self, indices, indices_size, handle._scratch(size, workspace), size,
                           alpha, a_desc, a, beta, c_desc, c)
-
-
-kinds.OpTensor.cls = OpTensorDescriptor
-kinds.ReduceTensor.cls = ReduceTensorDescriptor

@@ -334,6 +334,3 @@ def _rebuild(cls: Any, contents: Any, dropouts: tuple[Any, Any]) -> Any:
     if contents is not None:
         contents.write(descriptor, *dropouts)
     return descriptor
-
-
-kinds.Attn.cls = AttnDescriptor

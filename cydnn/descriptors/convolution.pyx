@@ -338,6 +338,3 @@ def _over_ones(dy: Any) -> tuple[Any, Any, Any]:
     return (ConvolutionDescriptor(ndim=len(space)),
             TensorDescriptor((images, 1, *space), dy.data_type, format),
             FilterDescriptor((channels, 1, *[1] * len(space)), dy.data_type, format))
-
-
-kinds.Convolution.cls = ConvolutionDescriptor

@@ -11,7 +11,6 @@ from cydnn._calls.failures import not_supported
 from cydnn._calls.families.ctc import (
     ALGORITHM, GRADIENT_MODE, NORMALIZATION, CTCLoss, check_compute_type, check_settings)
 from cydnn._calls.generated import ctc as c
-from cydnn._calls.generated import kinds
 from cydnn._calls.generated.arithmetic import cudnnSetTensor
 from cydnn._calls.generated.types import (
     CUDNN_CTC_ZERO_OOB_GRADIENTS, CUDNN_LOSS_NORMALIZATION_NONE, cudnnCTCGradMode_t,
@@ -145,6 +144,3 @@ def is_on_device(array: Any) -> bool:
     if hasattr(array, "__dlpack_device__"):
         return array.__dlpack_device__()[0] not in (1, 3)  # DLPack's host, and pinned host
     return hasattr(array, "__cuda_array_interface__")
-
-
-kinds.CTCLoss.cls = CTCLossDescriptor

@@ -156,6 +156,3 @@ def _rebuild(cls: Any, saved: Any, device: Any) -> Any:
     descriptor = cls.__new__(cls)
     descriptor._create()
     return descriptor if saved is None else descriptor.restore(saved, handle=kinds.Handle.cls(device))
-
-
-kinds.Dropout.cls = DropoutDescriptor

@@ -6,7 +6,6 @@ from collections.abc import Iterator
 from typing import Any
 
 from cydnn._calls import failures
-from cydnn._calls.generated import kinds
 from cydnn.descriptors.arithmetic import ArithmeticOperations
 from cydnn.descriptors.normalization import NormalizationOperations
 from cydnn.descriptors.softmax import SoftmaxOperations
@@ -89,6 +88,3 @@ class Handle(HandleBase, ArithmeticOperations, NormalizationOperations, SoftmaxO
         """Drop the kept plans. Those in a captured graph stay valid."""
         with self._locked():
             self._plans.clear()
-
-
-kinds.Handle.cls = Handle

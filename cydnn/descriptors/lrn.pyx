@@ -93,6 +93,3 @@ cdef list temporaries(handle, x_desc):
     pair = [x_desc.empty(stream=handle.stream), x_desc.empty(stream=handle.stream)]
     handle._pin(pair)
     return pair
-
-
-kinds.LRN.cls = LRNDescriptor

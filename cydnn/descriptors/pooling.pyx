@@ -90,6 +90,3 @@ cdef class PoolingDescriptor(Resource):
         For the averages, x, y and their descriptors may be None.
         """
         cudnnPoolingBackward(handle, self, alpha, y_desc, y, dy_desc, dy, x_desc, x, beta, dx_desc, dx)
-
-
-kinds.Pooling.cls = PoolingDescriptor

@@ -230,6 +230,3 @@ def _rebuild(cls: Any, contents: Any, dropout: Any) -> Any:
     if contents is not None:
         contents.write(descriptor, dropout)
     return descriptor
-
-
-kinds.RNN.cls = RNNDescriptor

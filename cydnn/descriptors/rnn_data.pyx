@@ -8,7 +8,6 @@ from typing import Any, Self
 import numpy as np
 
 from cydnn._calls.families.rnn_data import ORDER, RNNData
-from cydnn._calls.generated import kinds
 from cydnn._calls.generated.types import cudnnRNNDataLayout_t
 from cydnn._calls.options import DATA_TYPE, as_data_type
 from cydnn.runtime.arrays import DeviceArray, allocate_layout
@@ -130,6 +129,3 @@ cdef class RNNDataDescriptor(Resource):
             raise ArgumentError(f"split takes a DeviceArray of {data.layout.shape}, not {array!r:.80}")
         padded = data.unpack(array.to_host())
         return [padded[:length, index] for index, length in enumerate(data.lengths)]
-
-
-kinds.RNNData.cls = RNNDataDescriptor

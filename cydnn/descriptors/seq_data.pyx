@@ -7,7 +7,6 @@ from typing import Any, Self
 import numpy as np
 
 from cydnn._calls.families.seq_data import SeqData
-from cydnn._calls.generated import kinds
 from cydnn._calls.manual.handle import as_handle
 from cydnn._calls.options import DATA_TYPE
 from cydnn.runtime.arrays import DeviceArray, to_device
@@ -61,6 +60,3 @@ cdef class SeqDataDescriptor(ArrayDescriptor):
             self.uploaded_for, self.uploaded = key, array
         handle._pin(array)
         return array
-
-
-kinds.SeqData.cls = SeqDataDescriptor

@@ -8,7 +8,6 @@ import numpy as np
 
 from cydnn._calls.families.spatial_transformer import (
     SpatialTransformer, grid_layout, known, theta_layout)
-from cydnn._calls.generated import kinds
 from cydnn._calls.generated.spatial_transformer import (
     cudnnSpatialTfGridGeneratorBackward, cudnnSpatialTfGridGeneratorForward,
     cudnnSpatialTfSamplerBackward, cudnnSpatialTfSamplerForward)
@@ -80,6 +79,3 @@ cdef class SpatialTransformerDescriptor(Resource):
         """
         cudnnSpatialTfSamplerBackward(handle, self, alpha, x_desc, x, beta, dx_desc, dx, grid_alpha,
                                       dy_desc, dy, grid, grid_beta, dgrid)
-
-
-kinds.SpatialTransformer.cls = SpatialTransformerDescriptor

@@ -8,7 +8,6 @@ import numpy as np
 
 from cydnn._calls.families.filter import Filter, check_filter
 from cydnn._calls.families.tensor import Tensor, check_strided
-from cydnn._calls.generated import kinds
 from cydnn._calls.generated.types import cudnnDataType_t
 from cydnn._calls.options import DATA_TYPE
 from cydnn.runtime.arrays import DeviceArray, allocate_layout
@@ -148,7 +147,3 @@ cdef object layout_of(array):
         return Layout(layout.dtype, layout.shape, packed_strides(layout.shape, layout.format))
     return layout._replace(strides=tuple([
         step if size > 1 else max(step, 1) for size, step in zip(layout.shape, layout.strides)]))
-
-
-kinds.Tensor.cls = TensorDescriptor
-kinds.Filter.cls = FilterDescriptor

@@ -112,6 +112,3 @@ cdef tuple per_axis(given, str name, int most):
         raise ArgumentError(f"{name} needs one int for each of up to {most} axes, not {given!r:.80}")
     pack(values, "i")
     return values
-
-
-kinds.Transform.cls = TensorTransformDescriptor

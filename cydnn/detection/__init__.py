@@ -5,7 +5,6 @@ is left out. Shapes never depend on values, so nothing waits for the GPU. Inputs
 arrays on the device, and the functions take `handle=` and `out=`, as those of `cydnn.ops` do.
 """
 
-import cydnn._public  # noqa: F401 (it gives the default handle its class)
 from cydnn.detection._coding import decode_boxes, encode_boxes
 from cydnn.detection._loss import multibox_loss, multibox_loss_backward
 from cydnn.detection._matching import Matches, match

@@ -9,11 +9,11 @@ from typing import Any
 
 import numpy as np
 
-from cydnn.ops._engine import packing
-from cydnn.ops._engine.launcher import Program
-from cydnn.ops._engine.parts import Part
-from cydnn.ops._engine.symbols import kind_of
-from cydnn.ops._movement import dense
+from cydnn._kernels import packing
+from cydnn._kernels.copying import dense
+from cydnn._kernels.launcher import Program
+from cydnn._kernels.parts import Part
+from cydnn._kernels.symbols import kind_of
 from cydnn.runtime.errors import ArgumentError
 from cydnn.runtime.layouts import Ints, Layout
 

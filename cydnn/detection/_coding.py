@@ -9,10 +9,10 @@ import numbers
 from typing import Any
 
 from cydnn import ops
+from cydnn._kernels.arrays import begin, named, target
+from cydnn._kernels.parts import Part
 from cydnn.detection._boxes import broadcast, check_boxes, real_for
-from cydnn.ops._arrays import begin, named, target
-from cydnn.ops._engine.parts import Part
-from cydnn.ops._settings import as_reals
+from cydnn.runtime.arguments import as_reals
 from cydnn.runtime.errors import ArgumentError
 
 _CODINGS = "center_size", "corner", "corner_size"

@@ -8,13 +8,13 @@ from typing import Any
 import numpy as np
 
 from cydnn import ops
+from cydnn._kernels.arrays import begin, check_kind, check_shape, like, named, new, target
+from cydnn._kernels.formula import share_memory
+from cydnn._kernels.parts import Part
+from cydnn._kernels.symbols import REAL, WHOLE, within
 from cydnn.detection._boxes import LEFT_OUT, NO_OBJECT, real_for
-from cydnn.ops._arrays import begin, check_kind, check_shape, like, named, new, target
-from cydnn.ops._engine.formula import share_memory
-from cydnn.ops._engine.parts import Part
-from cydnn.ops._engine.symbols import REAL, WHOLE, within
-from cydnn.ops._settings import as_real
 from cydnn.runtime import faults
+from cydnn.runtime.arguments import as_real
 from cydnn.runtime.errors import ArgumentError, ArgumentTypeError
 from cydnn.runtime.layouts import as_int
 

@@ -10,6 +10,10 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from cydnn import ops
+from cydnn._kernels.arrays import begin, check_kind, named, new
+from cydnn._kernels.launcher import Program
+from cydnn._kernels.parts import Part
+from cydnn._kernels.symbols import WHOLE, within
 from cydnn.detection._boxes import (
     LEFT_OUT,
     NO_OBJECT,
@@ -22,12 +26,8 @@ from cydnn.detection._boxes import (
     program,
     real_for,
 )
-from cydnn.ops._arrays import begin, check_kind, named, new
-from cydnn.ops._engine.launcher import Program
-from cydnn.ops._engine.parts import Part
-from cydnn.ops._engine.symbols import WHOLE, within
-from cydnn.ops._settings import as_real
 from cydnn.runtime import faults
+from cydnn.runtime.arguments import as_real
 from cydnn.runtime.errors import ArgumentError
 from cydnn.runtime.layouts import Layout
 

@@ -11,6 +11,11 @@ from typing import Any
 import numpy as np
 
 from cydnn import ops
+from cydnn._kernels.arrays import begin, check_kind, check_shape, named, new, target
+from cydnn._kernels.copying import assign
+from cydnn._kernels.launcher import Program
+from cydnn._kernels.parts import Part
+from cydnn._kernels.symbols import REAL, WHOLE
 from cydnn.detection._boxes import (
     LEFT_OUT,
     NO_OBJECT,
@@ -22,12 +27,7 @@ from cydnn.detection._boxes import (
     program,
     real_for,
 )
-from cydnn.ops._arrays import begin, check_kind, check_shape, named, new, target
-from cydnn.ops._engine.launcher import Program
-from cydnn.ops._engine.parts import Part
-from cydnn.ops._engine.symbols import REAL, WHOLE
-from cydnn.ops._movement import assign
-from cydnn.ops._settings import as_real
+from cydnn.runtime.arguments import as_real
 from cydnn.runtime.errors import ArgumentError, ArgumentTypeError
 from cydnn.runtime.layouts import Layout, as_int
 

@@ -9,8 +9,8 @@ import numpy as np
 
 from cydnn import ops
 from cydnn._calls.operands import address
-from cydnn.ops._arrays import begin, named
-from cydnn.ops._engine.parts import Part, Role
+from cydnn._kernels.arrays import begin, named
+from cydnn._kernels.parts import Part, Role
 from cydnn.runtime.errors import ArgumentError
 from cydnn.runtime.layouts import Layout, as_int
 

@@ -5,8 +5,8 @@ from __future__ import annotations
 from typing import Any
 
 from cydnn._calls.operands import apart, operands
-from cydnn.ops._arrays import named
-from cydnn.ops._engine.parts import Part
+from cydnn._kernels.arrays import named
+from cydnn._kernels.parts import Part
 from cydnn.runtime import copies, devices, driver, memory
 from cydnn.runtime.arrays import allocate_layout
 from cydnn.runtime.errors import ArgumentError

@@ -8,7 +8,7 @@ from __future__ import annotations
 from typing import Any
 
 from cydnn import ops
-from cydnn._public import ActivationDescriptor
+from cydnn.descriptors.activation import ActivationDescriptor
 from cydnn.functional._layouts import as_number, dense_like
 from cydnn.functional._operation import Operation, Recipe
 from cydnn.runtime.errors import ArgumentError

@@ -9,7 +9,7 @@ from cydnn import ops
 from cydnn._calls.families.convolution import Convolution
 from cydnn._calls.keys import ByValue
 from cydnn._calls.operands import apart, operands, result, spec
-from cydnn._public import ConvolutionDescriptor
+from cydnn.descriptors.convolution import ConvolutionDescriptor
 from cydnn.functional._activation import as_activation
 from cydnn.functional._layouts import Images, by_channel
 from cydnn.functional._operation import MAX_RECIPES, Operation, Recipe, filled

@@ -9,12 +9,11 @@ import numpy as np
 from cydnn import ops
 from cydnn._calls.families.ctc import ALGORITHM, LONGEST_LABEL, check_range
 from cydnn._calls.operands import result, spec
-from cydnn._public import CTCLossDescriptor
-from cydnn.descriptors.ctc import is_on_device
+from cydnn._kernels.parts import Part
+from cydnn.descriptors.ctc import CTCLossDescriptor, is_on_device
 from cydnn.functional import _empty_targets
 from cydnn.functional._layouts import tensor
 from cydnn.functional._operation import Operation, Recipe, Through, on_host
-from cydnn.ops._engine.parts import Part
 from cydnn.reference.ctc import least_steps
 from cydnn.runtime import copies
 from cydnn.runtime.arrays import to_device

@@ -10,10 +10,10 @@ from typing import Any
 
 from cydnn._calls.generated import cudnn as c
 from cydnn._calls.operands import address, result, spec
-from cydnn._public import DropoutDescriptor
+from cydnn.descriptors.dropout import DropoutDescriptor
 from cydnn.functional._layouts import as_number, dense_like, flat
 from cydnn.functional._operation import Operation, Recipe, Through
-from cydnn.ops._random import DEFAULT
+from cydnn.ops._internal import DEFAULT
 from cydnn.runtime import copies, dry_runs, memory
 from cydnn.runtime.arrays import DeviceArray
 from cydnn.runtime.errors import ArgumentTypeError, StateError

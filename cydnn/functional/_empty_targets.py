@@ -11,9 +11,9 @@ from typing import Any
 import numpy as np
 
 from cydnn import ops
-from cydnn.ops._arrays import new
-from cydnn.ops._engine.parts import Part
-from cydnn.ops._engine.symbols import place, scattered, shifted, within
+from cydnn._kernels.arrays import new
+from cydnn._kernels.parts import Part
+from cydnn._kernels.symbols import place, scattered, shifted, within
 from cydnn.runtime.errors import ArgumentError, ArgumentTypeError
 
 STAND_IN = 1

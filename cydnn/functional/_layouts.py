@@ -6,7 +6,7 @@ import math
 import numbers
 from typing import Any, NamedTuple
 
-from cydnn._public import FilterDescriptor, TensorDescriptor
+from cydnn.descriptors.tensor import FilterDescriptor, TensorDescriptor
 from cydnn.runtime.errors import ArgumentError, ArgumentTypeError
 from cydnn.runtime.layouts import Ints, Layout, as_ints
 

@@ -11,9 +11,9 @@ from cydnn import ops
 from cydnn._calls.families.normalization import PER_ACTIVATION, PERSISTENT, PLAIN, SPATIAL, Form
 from cydnn._calls.generated import normalization as c
 from cydnn._calls.operands import result, spec
+from cydnn._kernels.parts import Part
 from cydnn.functional._layouts import as_number, by_channel, tensor
 from cydnn.functional._operation import Operation, Recipe, Through, filled
-from cydnn.ops._engine.parts import Part
 from cydnn.runtime.errors import ArgumentError
 from cydnn.runtime.layouts import Layout
 

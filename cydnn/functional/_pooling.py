@@ -6,11 +6,11 @@ from typing import Any
 
 from cydnn import ops
 from cydnn._calls.families.pooling import Pooling, check_padding, check_settings
-from cydnn._public import PoolingDescriptor
+from cydnn._kernels.parts import Part, Role
+from cydnn.descriptors.pooling import PoolingDescriptor
 from cydnn.functional._layouts import Images
 from cydnn.functional._operation import Operation, Recipe
-from cydnn.ops._engine.parts import Part, Role
-from cydnn.ops._pooling import maxima
+from cydnn.ops._internal import maxima
 from cydnn.runtime.layouts import Layout, as_ints
 
 

@@ -14,11 +14,12 @@ from cydnn._calls.generated import kinds
 from cydnn._calls.keys import Fixed
 from cydnn._calls.operands import address, apart, operands, repacked, result, spec
 from cydnn._calls.options import MATH_TYPE, as_data_type
-from cydnn._public import RNNDescriptor, RNNWeights
+from cydnn._kernels.arrays import named
+from cydnn.descriptors.rnn import RNNDescriptor
+from cydnn.descriptors.rnn_weights import RNNWeights
 from cydnn.functional._dropout import GENERATOR
 from cydnn.functional._layouts import as_number
 from cydnn.functional._operation import ALIGNMENT, Operation, Recipe, check_float, on_host
-from cydnn.ops._arrays import named
 from cydnn.runtime import copies
 from cydnn.runtime.arrays import array_at
 from cydnn.runtime.errors import ArgumentError, ArgumentTypeError, StateError

@@ -1,6 +1,5 @@
 """cuDNN's backend API: tensors and operations that make a graph, which one plan runs."""
 
-import cydnn._public  # noqa: F401 (it gives each kind its class)
 from cydnn._backend.engines import Engine, EngineInfo, Knob
 from cydnn._backend.operations import POINTWISE as _POINTWISE
 from cydnn._backend.symbolic import Tensor, constant, matmul, pointwise

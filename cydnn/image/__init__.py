@@ -4,7 +4,6 @@ Inputs are any library's arrays on the device, with any strides. Results are `De
 input's type, or float32 for ints. The functions take `out=` and `handle=`, as those of `cydnn.ops` do.
 """
 
-import cydnn._public  # noqa: F401 (it gives the default handle its class)
 from cydnn.image._distortion import distort
 from cydnn.image._filters import gaussian_blur, resize, resize_backward
 

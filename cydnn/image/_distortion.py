@@ -5,11 +5,11 @@ from __future__ import annotations
 from typing import Any
 
 from cydnn import ops
+from cydnn._kernels.arrays import begin, named
+from cydnn._kernels.parts import Part
+from cydnn._kernels.symbols import shifted
 from cydnn.image._results import result_for
-from cydnn.ops._arrays import begin, named
-from cydnn.ops._engine.parts import Part
-from cydnn.ops._engine.symbols import shifted
-from cydnn.ops._settings import as_real, as_reals
+from cydnn.runtime.arguments import as_real, as_reals
 from cydnn.runtime.errors import ArgumentError
 
 _WHITE, _GREY = 255, 128

@@ -6,11 +6,11 @@ from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 from cydnn import ops
+from cydnn._kernels.arrays import begin, each_axis, format_of, named, new, sums_type
+from cydnn._kernels.parts import Part
+from cydnn._kernels.symbols import shifted
 from cydnn.image._results import result_for
-from cydnn.ops._arrays import begin, each_axis, format_of, named, new, sums_type
-from cydnn.ops._engine.parts import Part
-from cydnn.ops._engine.symbols import shifted
-from cydnn.ops._settings import as_flag, as_reals
+from cydnn.runtime.arguments import as_flag, as_reals
 from cydnn.runtime.errors import ArgumentError
 from cydnn.runtime.layouts import Ints
 

@@ -6,9 +6,9 @@ from typing import Any
 
 import numpy as np
 
-from cydnn.ops._arrays import format_of, target
-from cydnn.ops._engine.parts import Part
-from cydnn.ops._engine.symbols import REAL, kind_of
+from cydnn._kernels.arrays import format_of, target
+from cydnn._kernels.parts import Part
+from cydnn._kernels.symbols import REAL, kind_of
 from cydnn.runtime.layouts import Ints
 
 

@@ -4,6 +4,7 @@ Inputs are any library's arrays on the device, with any strides, and results are
 functions take `out=`, and `handle=`, by default the thread's own, which follows the arrays' stream.
 """
 
+from cydnn._kernels.formula import Formula
 from cydnn.ops._activations import (
     elu,
     elu_backward,
@@ -95,7 +96,6 @@ from cydnn.ops._elementwise import (
     trunc,
     where,
 )
-from cydnn.ops._engine.formula import Formula
 from cydnn.ops._indexing import (
     embedding,
     embedding_backward,

@@ -9,13 +9,12 @@ import math
 from functools import partial
 from typing import Any
 
-from cydnn.ops._arrays import outputs
+from cydnn._kernels.arrays import outputs
+from cydnn._kernels.formula import Formula, casts_first, not_negative
+from cydnn._kernels.parts import Part
+from cydnn._kernels.symbols import apply
 from cydnn.ops._elementwise import abs, exp, expm1, log, log1p, maximum, tanh, where
-from cydnn.ops._engine.formula import Formula, casts_first
-from cydnn.ops._engine.parts import Part
-from cydnn.ops._engine.symbols import apply
 from cydnn.ops._reductions import max, sum
-from cydnn.ops._settings import not_negative
 from cydnn.runtime.errors import ArgumentError, ArgumentTypeError
 
 _ROOT, _BEND = math.sqrt(2 / math.pi), 0.044715

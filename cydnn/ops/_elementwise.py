@@ -6,9 +6,8 @@ import builtins
 import math
 from typing import Any
 
-from cydnn.ops._engine.formula import Formula
-from cydnn.ops._engine.symbols import REAL, apply, lift
-from cydnn.ops._settings import not_negative
+from cydnn._kernels.formula import Formula, not_negative
+from cydnn._kernels.symbols import REAL, apply, lift
 
 
 def _unary(name: str, doc: str) -> Formula:

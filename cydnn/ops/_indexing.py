@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from cydnn.ops._arrays import (
+from cydnn._kernels.arrays import (
     begin,
     check_kind,
     check_shape,
@@ -18,11 +18,11 @@ from cydnn.ops._arrays import (
     sums_type,
     target,
 )
+from cydnn._kernels.copying import assign, fill_value, writing
+from cydnn._kernels.formula import Formula
+from cydnn._kernels.parts import Part
+from cydnn._kernels.symbols import KINDS, WHOLE, kind_of, scattered, shifted, within
 from cydnn.ops._elementwise import where
-from cydnn.ops._engine.formula import Formula
-from cydnn.ops._engine.parts import Part
-from cydnn.ops._engine.symbols import KINDS, WHOLE, kind_of, scattered, shifted, within
-from cydnn.ops._movement import assign, fill_value, writing
 from cydnn.runtime.dtypes import as_dtype
 from cydnn.runtime.errors import ArgumentError, ArgumentTypeError
 from cydnn.runtime.layouts import Ints, as_int

@@ -14,8 +14,8 @@ import numpy as np
 from cydnn._calls.companion import Work
 from cydnn._calls.failures import not_supported
 from cydnn._calls.operands import operands
-from cydnn.ops._arrays import named
-from cydnn.ops._engine import launcher, packing
+from cydnn._kernels import launcher, packing
+from cydnn._kernels.arrays import named
 from cydnn.runtime import compiler, devices, driver, memory
 from cydnn.runtime.dtypes import as_dtype, as_element
 from cydnn.runtime.errors import ArgumentError, ArgumentTypeError, Error

@@ -6,16 +6,16 @@ import numbers
 from functools import partial
 from typing import Any
 
+from cydnn._kernels.arrays import begin, check_kind, check_shape, format_of, like, named, target
+from cydnn._kernels.copying import writing
+from cydnn._kernels.formula import Formula
+from cydnn._kernels.parts import Part
+from cydnn._kernels.symbols import REAL, count, wide
+from cydnn._kernels.trace import as_axes
 from cydnn.ops._activations import sigmoid
-from cydnn.ops._arrays import begin, check_kind, check_shape, format_of, like, named, target
 from cydnn.ops._elementwise import abs, rsqrt, tanh, where
-from cydnn.ops._engine.formula import Formula
-from cydnn.ops._engine.parts import Part
-from cydnn.ops._engine.symbols import REAL, count, wide
-from cydnn.ops._engine.trace import as_axes
-from cydnn.ops._movement import writing
 from cydnn.ops._reductions import sum
-from cydnn.ops._settings import check_numbers
+from cydnn.runtime.arguments import check_numbers
 from cydnn.runtime.errors import ArgumentError
 from cydnn.runtime.layouts import Ints
 

@@ -8,13 +8,13 @@ from collections.abc import Sequence
 from functools import lru_cache
 from typing import Any
 
-from cydnn.ops._arrays import begin, check_kind, check_shape, format_of, named, sums_type, target
-from cydnn.ops._engine import packing
-from cydnn.ops._engine.launcher import Program
-from cydnn.ops._engine.symbols import REAL
-from cydnn.ops._movement import dense, is_aligned, writing
-from cydnn.ops._settings import check_numbers
+from cydnn._kernels import packing
+from cydnn._kernels.arrays import begin, check_kind, check_shape, format_of, named, sums_type, target
+from cydnn._kernels.copying import dense, is_aligned, writing
+from cydnn._kernels.launcher import Program
+from cydnn._kernels.symbols import REAL
 from cydnn.reference import lrn as reference
+from cydnn.runtime.arguments import check_numbers
 from cydnn.runtime.errors import ArgumentError, ArgumentTypeError
 from cydnn.runtime.layouts import Layout, as_int
 

@@ -10,11 +10,11 @@ import math
 import numbers
 from typing import Any
 
-from cydnn.ops._arrays import begin, check_kind, check_shape, named
+from cydnn._kernels.arrays import begin, check_kind, check_shape, named
+from cydnn._kernels.formula import Formula
+from cydnn._kernels.symbols import REAL
 from cydnn.ops._elementwise import expm1, rsqrt, sqrt, where
-from cydnn.ops._engine.formula import Formula
-from cydnn.ops._engine.symbols import REAL
-from cydnn.ops._settings import check_numbers
+from cydnn.runtime.arguments import check_numbers
 from cydnn.runtime.errors import ArgumentError
 
 

@@ -9,17 +9,26 @@ from typing import Any
 
 import numpy as np
 
-from cydnn.ops._arrays import begin, check_kind, check_shape, format_of, named, new, sums_type, target
-from cydnn.ops._engine import packing
-from cydnn.ops._engine.launcher import Program
-from cydnn.ops._engine.parts import Part, Role
-from cydnn.ops._engine.symbols import REAL, WHOLE
+from cydnn._kernels import packing
+from cydnn._kernels.arrays import (
+    begin,
+    check_kind,
+    check_shape,
+    format_of,
+    named,
+    new,
+    sums_type,
+    target,
+)
+from cydnn._kernels.copying import assign, dense, is_aligned, writing
+from cydnn._kernels.launcher import Program
+from cydnn._kernels.parts import Part, Role
+from cydnn._kernels.symbols import REAL, WHOLE
 from cydnn.ops._indexing import Indexed
-from cydnn.ops._movement import assign, dense, is_aligned, writing
-from cydnn.ops._settings import as_flag
 from cydnn.ops._windows import Windows
 from cydnn.reference import max_pooling as reference
 from cydnn.runtime import devices, faults
+from cydnn.runtime.arguments import as_flag
 from cydnn.runtime.errors import ArgumentError
 from cydnn.runtime.layouts import Ints, Layout, as_ints
 

@@ -17,12 +17,12 @@ from typing import Any
 
 import numpy as np
 
-from cydnn.ops._arrays import named
+from cydnn._kernels.arrays import named
+from cydnn._kernels.formula import Formula
+from cydnn._kernels.parts import Part
+from cydnn._kernels.symbols import apply
 from cydnn.ops._elementwise import cos, log, sqrt
-from cydnn.ops._engine.formula import Formula
-from cydnn.ops._engine.parts import Part
-from cydnn.ops._engine.symbols import apply
-from cydnn.ops._settings import check_numbers
+from cydnn.runtime.arguments import check_numbers
 from cydnn.runtime.errors import ArgumentError, ArgumentTypeError
 from cydnn.runtime.layouts import Ints, as_int, as_shape
 

@@ -7,10 +7,10 @@ import numbers
 from collections.abc import Callable
 from typing import Any
 
+from cydnn._kernels.formula import Formula, casts_first
+from cydnn._kernels.parts import Part
+from cydnn._kernels.symbols import BOOL, cast, count, lift, place, reduced
 from cydnn.ops._elementwise import abs, exp, isinf, isnan, log, maximum, sqrt, where
-from cydnn.ops._engine.formula import Formula, casts_first
-from cydnn.ops._engine.parts import Part
-from cydnn.ops._engine.symbols import BOOL, cast, count, lift, place, reduced
 from cydnn.runtime.errors import ArgumentError
 from cydnn.runtime.layouts import as_shape
 

@@ -10,14 +10,14 @@ from typing import Any
 
 import numpy as np
 
-from cydnn.ops._arrays import begin, named, new, one_axis, sums_type, target
+from cydnn._kernels import packing
+from cydnn._kernels.arrays import begin, named, new, one_axis, sums_type, target
+from cydnn._kernels.copying import assign, dense
+from cydnn._kernels.formula import Formula
+from cydnn._kernels.launcher import Program
+from cydnn._kernels.parts import Part
 from cydnn.ops._elementwise import isnan, lerp, where
-from cydnn.ops._engine import packing
-from cydnn.ops._engine.formula import Formula
-from cydnn.ops._engine.launcher import Program
-from cydnn.ops._engine.parts import Part
-from cydnn.ops._movement import assign, dense
-from cydnn.ops._settings import as_flag
+from cydnn.runtime.arguments import as_flag
 from cydnn.runtime.errors import ArgumentError
 from cydnn.runtime.layouts import Layout, as_int
 

@@ -9,12 +9,12 @@ from functools import cache, reduce
 from operator import and_
 from typing import Any, NamedTuple
 
-from cydnn.ops._arrays import begin, each_axis, format_of, like, named, target
+from cydnn._kernels.arrays import begin, each_axis, format_of, like, named, target
+from cydnn._kernels.copying import writing
+from cydnn._kernels.formula import Formula
+from cydnn._kernels.parts import Part
+from cydnn._kernels.symbols import shifted
 from cydnn.ops._elementwise import where
-from cydnn.ops._engine.formula import Formula
-from cydnn.ops._engine.parts import Part
-from cydnn.ops._engine.symbols import shifted
-from cydnn.ops._movement import writing
 from cydnn.ops._reductions import sum as total
 from cydnn.runtime.errors import ArgumentError
 from cydnn.runtime.layouts import Ints, as_ints

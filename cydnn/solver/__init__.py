@@ -1,6 +1,5 @@
 """Least squares and principal components, on any library's arrays of float32 or float64."""
 
-import cydnn._public  # noqa: F401 (it gives the default handle its class)
 from cydnn.solver._least_squares import RankDeficientError, lstsq
 from cydnn.solver._pca import PCA, Progress
 

@@ -14,9 +14,9 @@ from cydnn._calls.companion import Work
 from cydnn._calls.generated import blas_matrices, cusolver
 from cydnn._calls.generated import types as t
 from cydnn._calls.operands import operands, result, spec
-from cydnn.ops._arrays import named
-from cydnn.ops._engine.parts import Part, Role
-from cydnn.ops._movement import assign
+from cydnn._kernels.arrays import named
+from cydnn._kernels.copying import assign
+from cydnn._kernels.parts import Part, Role
 from cydnn.reference import solver as reference
 from cydnn.runtime.arrays import DeviceArray
 from cydnn.runtime.errors import ArgumentError, ArgumentTypeError, RangeError

@@ -8,7 +8,7 @@ import numpy as np
 
 from cydnn import blas, ops
 from cydnn._calls.gemm import check_types
-from cydnn.ops._arrays import begin, named, new
+from cydnn._kernels.arrays import begin, named, new
 from cydnn.runtime.arrays import DeviceArray
 from cydnn.runtime.errors import ArgumentError
 from cydnn.runtime.layouts import as_int

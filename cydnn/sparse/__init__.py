@@ -4,7 +4,6 @@ Dense operands are any library's arrays on the device. Each function takes `hand
 runs on, and `out=` where its result is dense.
 """
 
-import cydnn._public  # noqa: F401 (it gives the default handle its class)
 from cydnn.sparse._matrix import CSR, add, matmul
 
 __all__ = ["CSR", "add", "matmul"]

@@ -10,9 +10,9 @@ import numpy as np
 from cydnn._calls import gemm
 from cydnn._calls.companion import Work
 from cydnn._calls.operands import address, apart, operands, repacked, result, spec
+from cydnn._kernels.copying import assign
+from cydnn._kernels.parts import Part
 from cydnn.ops import multiply
-from cydnn.ops._engine.parts import Part
-from cydnn.ops._movement import assign
 from cydnn.runtime import copies
 from cydnn.runtime.errors import ArgumentError, ArgumentTypeError
 from cydnn.runtime.layouts import Ints, Layout

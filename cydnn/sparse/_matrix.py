@@ -12,7 +12,7 @@ from cydnn import ops
 from cydnn._calls.companion import Work
 from cydnn._calls.generated.cusparse import CUSPARSE_STATUS_INSUFFICIENT_RESOURCES
 from cydnn._calls.operands import operands, repacked, spec
-from cydnn.ops._arrays import named
+from cydnn._kernels.arrays import named
 from cydnn.runtime.arrays import DeviceArray
 from cydnn.runtime.dtypes import as_dtype, as_element
 from cydnn.runtime.errors import (

@@ -40,7 +40,7 @@ class Algorithm(NamedTuple):
     def _record(self) -> Record:
         return {"algo": self.algo.name, "math_type": MATH_TYPE.word(self.math_type)}
 
-    def _source(self) -> str:
+    def _python(self) -> str:
         return f"cydnn.Algorithm(cydnn.capi.{self.algo.name}, cydnn.capi.{self.math_type.name})"
 
     def _is_kept_plan(self) -> bool:
@@ -62,7 +62,7 @@ class OwnKernel(NamedTuple):
     def _record(self) -> Record:
         return {"kernel": self.kernel, "knobs": [list(knob) for knob in self.knobs]}
 
-    def _source(self) -> str:
+    def _python(self) -> str:
         return f"cydnn.{self!r}"
 
     def _is_kept_plan(self) -> bool:
@@ -84,8 +84,8 @@ class Repacked(NamedTuple):
     def _record(self) -> Record:
         return {"repacked": self.format, **self.choice._record()}
 
-    def _source(self) -> str:
-        return f"cydnn.Repacked({self.format!r}, {self.choice._source()})"
+    def _python(self) -> str:
+        return f"cydnn.Repacked({self.format!r}, {self.choice._python()})"
 
     def _is_kept_plan(self) -> bool:
         return False
@@ -105,8 +105,8 @@ class Unfused(NamedTuple):
     def _record(self) -> Record:
         return {"unfused": True, **self.choice._record()}
 
-    def _source(self) -> str:
-        return f"cydnn.Unfused({self.choice._source()})"
+    def _python(self) -> str:
+        return f"cydnn.Unfused({self.choice._python()})"
 
     def _is_kept_plan(self) -> bool:
         return False
@@ -127,8 +127,8 @@ class Rewritten(NamedTuple):
     def _record(self) -> Record:
         return {"rewrite": self.rewrite, "choice": self.choice._record()}
 
-    def _source(self) -> str:
-        return f"cydnn.Rewritten({self.rewrite!r}, {self.choice._source()})"
+    def _python(self) -> str:
+        return f"cydnn.Rewritten({self.rewrite!r}, {self.choice._python()})"
 
     def _is_kept_plan(self) -> bool:
         return self.choice._is_kept_plan()

@@ -7,6 +7,7 @@ import math
 from collections.abc import Iterator, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, replace
+from enum import IntEnum
 from functools import partial
 from typing import Any, Self
 
@@ -188,7 +189,7 @@ class ConvolutionProblem(Problem):
         """A way that was chosen before."""
         if isinstance(choice, int):
             self._calls.check_algorithm(choice)
-            algo = self._calls.algorithms(choice) if type(choice) is int else choice
+            algo = choice if isinstance(choice, IntEnum) else self._calls.algorithms(choice)
             choice = Algorithm(algo, self.conv.math_type)
         if isinstance(choice, Repacked):
             packed = self._packed(choice.format)

@@ -79,7 +79,7 @@ class FusedConvolutionProblem(GraphBacked):
     ) -> Self:
         """From the arguments of `ConvolutionProblem.of`, and what follows the convolution.
 
-        `activation` is a mode of `ActivationDescriptor`, or None, and `coef` its ceiling, scale or beta.
+        `activation` is a mode of `ActivationDescriptor`, or None, with `coef` its ceiling or scale.
         """
         plain = ConvolutionProblem.of(input, filter, dtype, format, direction="forward", **settings)
         y, mode = plain.y, activations.MODE.member("identity" if activation is None else activation)

@@ -38,7 +38,8 @@ cdef class Plan:
         self.layouts = tuple([snapshot_of(layout) for layout in problem.layouts])
         operands = problem._operands
         self.inputs = sum([not operand.written for operand in operands])
-        self.may_be_output = sum([1 << at for at, operand in enumerate(operands) if operand.may_be_output])
+        for at, operand in enumerate(operands):
+            self.may_be_output |= operand.may_be_output << at
         self.what, self.key = (itself, snapshot_of(problem)), candidate.choice
 
     def __call__(self, *arrays: Any, alpha: float = 1.0, beta: float = 0.0, workspace: Any = None,

@@ -6,7 +6,7 @@ import numbers
 from abc import ABC, abstractmethod
 from collections.abc import Iterator, Sequence
 from functools import cached_property
-from typing import TYPE_CHECKING, Any, ClassVar, TypedDict, Unpack
+from typing import TYPE_CHECKING, ClassVar, TypedDict, Unpack
 
 from cydnn._calls.manual.handle import as_handle
 from cydnn.runtime.arrays import DeviceArray
@@ -117,7 +117,9 @@ class Problem(ABC):
         """The graph that a trial compares with. Only ways that must earn trust ask for it."""
         raise NotImplementedError(f"{self} has no graph")
 
-    def _found(self, handle: Handle, **terms: Any) -> Choice | None:
+    def _found(
+        self, handle: Handle, *, workspace_limit: int | None = None, deterministic: bool = False
+    ) -> Choice | None:
         """What `cudnnFind*` chooses, for a kind that has such a call."""
         return None
 

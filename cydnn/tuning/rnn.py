@@ -200,7 +200,7 @@ class _Runner:
     """Its workspace holds cuDNN's, and for training the reserve, y and dx."""
 
     def __init__(self, handle: Any, problem: RNNProblem, choice: Algorithm, terms: Terms) -> None:
-        rnn = problem.rnn._replace(algo=choice.algo, math_type=choice.math_type)
+        rnn = problem.rnn._replace(algo=t.cudnnRNNAlgo_t(choice.algo), math_type=choice.math_type)
         x = RNNData.of(*problem.x[:5], 0)
         rnn.check()
         check_input(rnn, x)

@@ -11,7 +11,7 @@ from cydnn.runtime import errors
 from cydnn.tuning.choices import Choice
 
 if TYPE_CHECKING:
-    pass
+    from cydnn import Handle
 
 FULL_ALIGNMENT = 32  # no engine gains from more
 
@@ -50,7 +50,7 @@ class Runner(Protocol):
     @property
     def workspace_size(self) -> int: ...
 
-    def run(self, handle: Any, addresses: Sequence[int], workspace: int) -> None:
+    def run(self, handle: Handle, addresses: Sequence[int], workspace: int) -> None:
         """Enqueue the work. The caller has checked the memory, and holds the handle."""
 
 

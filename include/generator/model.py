@@ -45,6 +45,7 @@ class Type:
     library: str = ""
     family: str = ""
     cls: str = ""
+    private_cls: str = ""
     contents: str | None = None
     born_set: bool = False
 

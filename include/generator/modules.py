@@ -86,7 +86,8 @@ def kinds(api: Api) -> str:
     for t in api.of_sort("opaque"):
         create, destroy = api.acting_on(t, "new"), api.acting_on(t, "descriptor", "Destroy")
         arguments = (t.name, t.cls or t.c_name, t.family, t.contents, t.born_set, create, destroy)
-        lines.append(f"{t.name} = Kind{arguments}")
+        cls = f"cydnn.{t.cls}" if t.cls else f"cydnn._calls.families.{t.family}.{t.private_cls}"
+        lines.append(f"{t.name} = Kind{(*arguments, cls)}")
     lines.append(
         f"BY_C_NAME = dict({', '.join(f'{t.c_name}={t.name}' for t in api.of_sort('opaque'))})"
     )

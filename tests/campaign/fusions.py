@@ -8,7 +8,7 @@ import torch.nn.functional as T
 import cydnn
 from campaign import convolutions, geometry
 from campaign.problems import ALIGNED_OR_NOT, FLOATS, HALVES
-from cydnn.tuning.problems import Unfused
+from cydnn.tuning.choices import Unfused
 
 # Each mode, with the settings of its descriptor and its formula.
 ACTIVATIONS = {

@@ -17,7 +17,7 @@ from campaign.reports import Outcome, Report, Task
 from cydnn import functional as F
 from cydnn.runtime.arrays import array_at
 from cydnn.runtime.layouts import Layout
-from cydnn.tuning.problems import Algorithm
+from cydnn.tuning.choices import Algorithm
 from support import python
 
 QUICK = {"convolution": 24, "fusion": 22, "graph": 40, "functional": 2 * len(functions.FUNCTIONS)}

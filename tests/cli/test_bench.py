@@ -159,7 +159,7 @@ def test_the_total_is_weighted_by_count(command):
     for record, count, times in zip(
         document["problems"], (3, 1), ((1e-5, 2e-5), (5e-5, 5e-5)), strict=True
     ):
-        row = Candidate._from_record(record["candidates"][0])
+        row = cydnn.Candidate._from_record(record["candidates"][0])
         rows = [replace(row, gpu_time=time, heuristic_rank=1 - i) for i, time in enumerate(times)]
         record |= {"count": count, "candidates": [row._record() for row in rows], "find": 0}
     (total,) = (line for line in terminal.report(document, False, None).splitlines() if "total" in line)

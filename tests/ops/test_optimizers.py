@@ -3,7 +3,7 @@ import pytest
 
 import cydnn
 from cydnn import ops
-from cydnn.ops._engine import launcher
+from cydnn._kernels import launcher
 from support.formulas import assert_each_close, rounded
 from support.ops import arranged
 

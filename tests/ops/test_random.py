@@ -5,7 +5,7 @@ import pytest
 
 import cydnn
 from cydnn import ops
-from cydnn.ops._engine.symbols import apply
+from cydnn._kernels.symbols import apply
 from support import run_script
 from support.formulas import assert_each_close
 from support.ops import arranged

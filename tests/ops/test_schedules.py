@@ -7,7 +7,7 @@ import pytest
 
 import cydnn
 from cydnn import ops
-from cydnn.ops._engine import packing
+from cydnn._kernels import packing
 from support import assert_close
 from support.ops import arranged
 

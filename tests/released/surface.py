@@ -78,6 +78,8 @@ def _stub_constructors(module):
 
 def _constructor(cls):
     owner = next(base for base in cls.__mro__ if {"__init__", "__new__"} & vars(base).keys())
+    if inspect.isabstract(cls) or typing.is_typeddict(cls):
+        return ""
     if not sys.modules[owner.__module__].__file__.endswith(".so"):
         return _parameters(cls)
     found = (

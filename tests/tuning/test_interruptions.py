@@ -11,6 +11,7 @@ import pytest
 
 import cydnn
 from cydnn.runtime import compiler
+from cydnn.tuning import race
 from support import python, run_script
 from support.convolutions import Case
 
@@ -69,13 +70,14 @@ def test_ctrl_c_at_any_step_around_a_search_gives_the_handle_back(cpu_handle):
     """Python looks for a signal where a function of its own begins or resumes."""
     home, problem = cpu_handle.stream, cydnn.ConvolutionProblem.of((1, 1, 1, 1), (1, 1, 1, 1))
     problem.search(cpu_handle)
+    searching = cydnn.search.__code__, race.results_of.__code__
     with ThreadPoolExecutor(1) as other:
         for step in itertools.count():
             steps = itertools.count()
 
             def interrupt(frame, event, _, steps=steps, step=step):
                 caller = frame.f_back.f_code
-                if event == "call" and caller is cydnn.search.__code__ and next(steps) == step:
+                if event == "call" and caller in searching and next(steps) == step:
                     raise KeyboardInterrupt
 
             try:

@@ -133,7 +133,7 @@ FFT = cydnn.Algorithm(capi.CUDNN_CONVOLUTION_FWD_ALGO_FFT, capi.CUDNN_FMA_MATH)
     ],
 )
 def test_a_choice_comes_back_from_its_record_and_its_source(choice):
-    for again in choice_from(json.loads(json.dumps(choice._record()))), eval(choice._source()):
+    for again in choice_from(json.loads(json.dumps(choice._record()))), eval(choice._python()):
         assert (again, repr(again)) == (choice, repr(choice))
 
 

@@ -83,7 +83,7 @@ def test_a_search_in_which_every_row_fails_raises_with_each_reason(handle, monke
         raise cydnn.NotSupportedError(f"reason {int(runner.algo)}", 3000)
 
     monkeypatch.setattr(convolution._LegacyRunner, "run", refuse)
-    monkeypatch.setattr("cydnn._backend.engines.OperationGraph.suggestions", lambda graph: iter(()))
+    monkeypatch.setattr("cydnn._backend.engines.LoweredGraph.suggestions", lambda graph: iter(()))
     with pytest.raises(
         cydnn.NotSupportedError, match=r"(?s)nothing in cuDNN runs.*PRECOMP_GEMM.*reason\s+1"
     ):
@@ -92,7 +92,7 @@ def test_a_search_in_which_every_row_fails_raises_with_each_reason(handle, monke
 
 def test_a_wrong_result_cannot_win(handle, monkeypatch):
     monkeypatch.setattr(convolution._LegacyRunner, "run", lambda *arguments: None)
-    monkeypatch.setattr("cydnn._backend.engines.OperationGraph.suggestions", lambda graph: iter(()))
+    monkeypatch.setattr("cydnn._backend.engines.LoweredGraph.suggestions", lambda graph: iter(()))
     with pytest.raises(cydnn.NotSupportedError, match=r"its\s+result\s+is\s+wrong"):
         Case().search(handle, check=True)
 
@@ -107,7 +107,7 @@ def test_a_large_problem_is_checked_at_its_corners(cpu_handle, monkeypatch, grou
     scratch = Scratch(problem, cpu_handle.stream, check=True)
     problem.plan(cpu_handle)(*scratch.inputs, scratch.output)
     assert scratch.error() < 1e-12
-    assert sum(values.size for _, values in scratch.samples) < scratch.output.size
+    assert sum(sample.values.size for sample in scratch.samples) < scratch.output.size
     scratch.output[-1, -1, -1, -1].fill(100)
     assert scratch.error() > 1e-1
 

@@ -7,7 +7,6 @@ from collections.abc import Sequence
 from functools import cache
 from typing import Any
 
-from cydnn._calls.generated import kinds
 from cydnn._calls.generated import types as t
 from cydnn._calls.marshal import as_member
 from cydnn._calls.resources import Resource
@@ -52,9 +51,6 @@ class BackendDescriptor(Resource):
         """The C pointer. C may set and finalise the descriptor from now on."""
         self._given = None
         return super().ptr
-
-
-kinds.Backend.cls = BackendDescriptor
 
 
 @cache

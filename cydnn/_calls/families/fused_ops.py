@@ -101,6 +101,3 @@ def check_pack(pack: FusedObject) -> None:
         shape = math.ceil(images * math.prod(space) / 32) * 32, math.ceil(channels / 64) * 2, 1
         if (mask.data_type, mask.shape) != (t.CUDNN_DATA_INT32, shape):
             raise ArgumentError(f"the bitmask must be int32 {shape}, not {mask.dtype} {mask.shape}")
-
-
-kinds.ConstPack.cls = kinds.VariantPack.cls = kinds.FusedPlan.cls = FusedObject

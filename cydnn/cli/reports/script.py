@@ -39,7 +39,7 @@ def _block(entry: Entry, winner: Record) -> list[str]:
         f"problem = cydnn.{KINDS[entry.kind].cls.__name__}.of(",
         *(f"    {name}={value!r}," for name, value in fields.items()),
         ")",
-        f"plan = problem.plan(handle, {choice_from(winner['choice'])._source()})",
+        f"plan = problem.plan(handle, {choice_from(winner['choice'])._python()})",
         *(
             f"{name} = cydnn.zeros({layout.shape}, '{layout.dtype}', format={layout.format!r})"
             for name, layout in zip(problem.operands, problem.layouts, strict=True)

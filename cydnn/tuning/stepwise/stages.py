@@ -12,9 +12,9 @@ from typing import Any, NamedTuple, NoReturn
 import numpy as np
 
 from cydnn._calls.failures import not_supported
-from cydnn.ops._engine import packing
-from cydnn.ops._engine.launcher import Program
-from cydnn.ops._engine.packing import THREADS
+from cydnn._kernels import packing
+from cydnn._kernels.launcher import Program
+from cydnn._kernels.packing import THREADS
 from cydnn.reference import pointwise
 from cydnn.runtime.layouts import MAX_RANK, Ints, Layout
 from cydnn.tuning.stepwise.values import Factor, Fold, Place, Value, Window, broadcast_strides

@@ -15,7 +15,7 @@ from pathlib import Path
 
 import pytest
 
-from cydnn.ops._engine import launcher, packing
+from cydnn._kernels import launcher, packing
 from cydnn.runtime import compiler
 
 HERE = Path(__file__).parent

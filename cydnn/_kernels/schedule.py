@@ -5,9 +5,9 @@ from __future__ import annotations
 import math
 from typing import NamedTuple
 
-from cydnn.ops._engine import packing
-from cydnn.ops._engine.packing import THREADS, Axis, blocks
-from cydnn.ops._engine.trace import Slot, Trace
+from cydnn._kernels import packing
+from cydnn._kernels.packing import THREADS, Axis, blocks
+from cydnn._kernels.trace import Slot, Trace
 
 # A thread keeps at most this many vectors in registers: of one array, and of all.
 MOST_HELD, MOST_HELD_IN_ALL = 8, 24

@@ -7,8 +7,8 @@ from typing import Any
 
 import numpy as np
 
-from cydnn.ops._engine.symbols import BOOL, REAL, WHOLE, Symbol
-from cydnn.ops._engine.trace import Slot, Trace
+from cydnn._kernels.symbols import BOOL, REAL, WHOLE, Symbol
+from cydnn._kernels.trace import Slot, Trace
 from cydnn.reference import formulas
 from cydnn.runtime import devices, faults
 from cydnn.runtime.dtypes import as_dtype

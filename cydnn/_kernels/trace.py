@@ -9,9 +9,9 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from cydnn.ops._engine import symbols
-from cydnn.ops._engine.parts import Role
-from cydnn.ops._engine.symbols import BOOL, REAL, WHOLE, Symbol
+from cydnn._kernels import symbols
+from cydnn._kernels.parts import Role
+from cydnn._kernels.symbols import BOOL, REAL, WHOLE, Symbol
 from cydnn.runtime.dtypes import as_dtype
 from cydnn.runtime.errors import ArgumentError, ArgumentTypeError
 from cydnn.runtime.layouts import Ints, Layout, as_ints, as_shape, packed_strides

@@ -80,8 +80,8 @@ def struct(*fields: Iterable[int]) -> bytes:
 
 @cache
 def text_of(name: str) -> str:
-    """A file of kernels/."""
-    return (Path(__file__).with_name("kernels") / name).read_text()
+    """A file of sources/."""
+    return (Path(__file__).with_name("sources") / name).read_text()
 
 
 def source(files: str, real: Any, wide_index: bool, settings: Mapping[str, Any]) -> str:

@@ -22,8 +22,8 @@ from typing import Any
 import numpy as np
 
 from cydnn._calls import marshal
-from cydnn.ops._engine.parts import Part
-from cydnn.ops._engine.symbols import Symbol, is_tracing
+from cydnn._kernels.parts import Part
+from cydnn._kernels.symbols import Symbol, is_tracing
 from cydnn.runtime import compiler, faults
 from cydnn.runtime.errors import ArgumentError, ArgumentTypeError, Error, RangeError, host_memory
 from cydnn.runtime.layouts import as_ints

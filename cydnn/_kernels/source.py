@@ -5,9 +5,9 @@ from __future__ import annotations
 import math
 from collections.abc import Iterator, Sequence
 
-from cydnn.ops._engine.packing import C_TYPES
-from cydnn.ops._engine.symbols import PRIMITIVES, REAL, Symbol, in_order
-from cydnn.ops._engine.trace import Trace
+from cydnn._kernels.packing import C_TYPES
+from cydnn._kernels.symbols import PRIMITIVES, REAL, Symbol, in_order
+from cydnn._kernels.trace import Trace
 
 
 def rounds_of(trace: Trace) -> list[list[Symbol]]:

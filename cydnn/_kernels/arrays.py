@@ -9,8 +9,8 @@ from typing import Any
 import numpy as np
 
 from cydnn._calls.operands import operands, result, spec
-from cydnn.ops._engine.parts import Part
-from cydnn.ops._engine.symbols import REAL, WHOLE, kind_of
+from cydnn._kernels.parts import Part
+from cydnn._kernels.symbols import REAL, WHOLE, kind_of
 from cydnn.runtime.errors import ArgumentError, ArgumentTypeError, Error
 from cydnn.runtime.layouts import Ints, Layout, as_int, as_ints, as_shape
 

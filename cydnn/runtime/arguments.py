@@ -4,12 +4,10 @@ from __future__ import annotations
 
 import math
 import numbers
-from collections.abc import Callable
 from typing import Any
 
 import numpy as np
 
-from cydnn.ops._engine.formula import Formula
 from cydnn.runtime.errors import ArgumentError, ArgumentTypeError
 
 
@@ -47,23 +45,6 @@ def check_numbers(function: str, least: float = -math.inf, **settings: Any) -> N
         ):
             bound = f", and {least} or more" * (least > -math.inf)
             raise ArgumentError(f"{function}: {name} must be finite{bound}, not {value!r:.60}")
-
-
-def not_negative(*names: str) -> Callable[[Formula], Formula]:
-    """A decorator that has a formula refuse negative numbers for these parameters."""
-
-    def decorate(formula: Formula) -> Formula:
-        places = {name: formula._names.index(name) for name in names}
-        earlier = formula._check or (lambda args: None)
-
-        def check(args: tuple[Any, ...]) -> None:
-            earlier(args)
-            check_numbers(formula._name, 0, **{name: args[at] for name, at in places.items()})
-
-        formula._check = check
-        return formula
-
-    return decorate
 
 
 def as_flag(name: str, value: Any) -> bool:

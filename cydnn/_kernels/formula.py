@@ -14,13 +14,14 @@ from typing import Any, Self
 import numpy as np
 
 from cydnn._calls.operands import address, result, spec
-from cydnn.ops._engine import packing, source, symbols
-from cydnn.ops._engine.evaluation import Evaluation
-from cydnn.ops._engine.launcher import FormulaCall, FormulaPlan, Program
-from cydnn.ops._engine.parts import Part, Role
-from cydnn.ops._engine.schedule import schedule
-from cydnn.ops._engine.trace import Trace
+from cydnn._kernels import packing, source, symbols
+from cydnn._kernels.evaluation import Evaluation
+from cydnn._kernels.launcher import FormulaCall, FormulaPlan, Program
+from cydnn._kernels.parts import Part, Role
+from cydnn._kernels.schedule import schedule
+from cydnn._kernels.trace import Trace
 from cydnn.runtime import devices
+from cydnn.runtime.arguments import check_numbers
 from cydnn.runtime.arrays import array_at
 from cydnn.runtime.errors import ArgumentError, ArgumentTypeError
 from cydnn.runtime.layouts import Layout
@@ -225,3 +226,20 @@ def share_memory(a: Any, b: Any) -> bool:
         return bool(np.shares_memory(_memory(a), _memory(b), max_work=10_000))  # type: ignore[arg-type, unused-ignore]
     except np.exceptions.TooHardError:
         return True
+
+
+def not_negative(*names: str) -> Callable[[Formula], Formula]:
+    """A decorator that has a formula refuse negative numbers for these parameters."""
+
+    def decorate(formula: Formula) -> Formula:
+        places = {name: formula._names.index(name) for name in names}
+        earlier = formula._check or (lambda args: None)
+
+        def check(args: tuple[Any, ...]) -> None:
+            earlier(args)
+            check_numbers(formula._name, 0, **{name: args[at] for name, at in places.items()})
+
+        formula._check = check
+        return formula
+
+    return decorate

@@ -1,1 +1,0 @@
-"""Turns formulas into kernels, and launches those and the hand-written ones."""

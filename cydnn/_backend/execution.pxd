@@ -1,9 +1,8 @@
-cimport cython
-
+from cydnn._calls.call cimport Call
 from cydnn._calls.resources cimport Resource
+from cydnn._calls.runners cimport MAX_TENSORS, CompiledRunner
 
 cdef enum:
-    MAX_TENSORS = 32  # a graph's inputs, outputs and constants
     PACKS = 4
 
 cdef struct Pack:
@@ -12,14 +11,12 @@ cdef struct Pack:
     void* tensors[MAX_TENSORS]
 
 
-@cython.final
-cdef class ExecutionPlan:
+cdef class ExecutionPlan(CompiledRunner):
     cdef Resource descriptor
     cdef int count, total, newest
     cdef object constants
     cdef void* constant_addresses[MAX_TENSORS]
-    cdef readonly size_t workspace_size
     cdef Pack packs[PACKS]
 
-    cdef int execute(self, void* handle, void** tensors, void* workspace) except -1
+    cdef int execute(self, Call call, void** tensors, char* workspace) except -1
     cdef int _pack(self, void** tensors, void* workspace) noexcept nogil

@@ -1,12 +1,12 @@
 """Runs an execution plan. This is the hot path, so it calls cuDNN through C pointers."""
 
-cimport cython
 from libc.stdint cimport int64_t
 from libc.string cimport memcmp, memcpy
 
+from cydnn._calls.call cimport Call
 from cydnn._calls.functions cimport clear_error_text, symbol, take_error_text
-from cydnn._calls.handles cimport HandleBase
 from cydnn._calls.resources cimport Resource
+from cydnn._calls.runners cimport MAX_TENSORS, CompiledRunner
 from cydnn.runtime.driver cimport CPU, destroy
 
 from collections.abc import Sequence
@@ -40,8 +40,7 @@ for _uid in range(MAX_TENSORS):
     uids[_uid] = _uid + 1
 
 
-@cython.final
-cdef class ExecutionPlan:
+cdef class ExecutionPlan(CompiledRunner):
     """A finalised plan, and the variant packs of its last few sets of addresses.
 
     A pack costs a microsecond to make and cannot be changed, while programs tend to come back with
@@ -68,15 +67,9 @@ cdef class ExecutionPlan:
         for index in range(PACKS):
             destroy(CPU, c_destroy, self.packs[index].descriptor)
 
-    def run(self, handle: HandleBase, addresses: Sequence[int], workspace: int) -> None:
-        """`execute`, from Python. Nothing is checked, and the caller holds the handle."""
-        cdef void* tensors[MAX_TENSORS]
-        for index in range(self.count):
-            tensors[index] = <void*> <size_t> addresses[index]
-        self.execute((<HandleBase?> handle).raw, tensors, <void*> <size_t> workspace)
-
-    cdef int execute(self, void* handle, void** tensors, void* workspace) except -1:
+    cdef int execute(self, Call call, void** tensors, char* workspace) except -1:
         cdef int status
+        cdef void* handle = call.handle.raw
         cdef void* plan = self.descriptor.raw
         clear_error_text()
         with nogil:

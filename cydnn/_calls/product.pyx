@@ -3,12 +3,10 @@
 cimport cython
 
 from cydnn._calls.blas cimport BlasHandle
-from cydnn._calls.call cimport Call, Scalar, begin
+from cydnn._calls.call cimport Call, Scalar
 from cydnn._calls.companion cimport companion
 from cydnn._calls.functions cimport Function
-
-from collections.abc import Sequence
-from typing import Any
+from cydnn._calls.runners cimport CompiledRunner
 
 from cydnn._calls import failures
 from cydnn._calls.gemm import Gemm
@@ -34,18 +32,6 @@ cdef class Product:
         self.gemm = gemm
         (self.swapped, self.transa, self.transb, self.m, self.n, self.k, self.lda, self.ldb, self.ldc,
          self.stride_a, self.stride_b, self.stride_c, self.batch, self.type) = gemm
-
-    def run(self, handle: Any, addresses: Sequence[int], workspace: int, workspace_size: int,
-            alpha: float, beta: float, compute_type: int, algo: int) -> None:
-        """Enqueue it on a `Handle`'s stream."""
-        cdef Call call = begin(SINGLE, (handle,))
-        cdef size_t a, b, c
-        a, b, c = addresses
-        call.on_handle(0)
-        skipped = -workspace % ALIGNMENT
-        space = (workspace + skipped, workspace_size - skipped) if workspace_size > skipped else (0, 0)
-        self.enqueue(companion(call, space), <char*> a, <char*> b, <char*> c, alpha, beta,
-                     compute_type, algo)
 
     cdef int enqueue(self, BlasHandle blas, char* a, char* b, char* c, double alpha, double beta,
                      int compute_type, int algo) except -1:
@@ -76,3 +62,26 @@ cdef class Product:
         if status:
             raise failures.status_error(function.name, status, "", None)
         return 0
+
+
+@cython.final
+cdef class ProductRunner(CompiledRunner):
+    """c = alpha * a b + beta * c, as a runner of (a, b, c)."""
+
+    cdef Product product
+    cdef double alpha, beta
+    cdef int compute_type, algo
+
+    def __init__(self, gemm: Gemm, workspace_size: int, alpha: float, beta: float, compute_type: int,
+                 algo: int) -> None:
+        self.product, self.workspace_size = Product(gemm), workspace_size
+        self.alpha, self.beta, self.compute_type, self.algo = alpha, beta, compute_type, algo
+
+    cdef int execute(self, Call call, void** tensors, char* workspace) except -1:
+        cdef size_t skipped = -<size_t> workspace % ALIGNMENT
+        space = 0, 0
+        if self.workspace_size > skipped:
+            space = <size_t> workspace + skipped, self.workspace_size - skipped
+        return self.product.enqueue(companion(call, space), <char*> tensors[0], <char*> tensors[1],
+                                    <char*> tensors[2], self.alpha, self.beta, self.compute_type,
+                                    self.algo)

@@ -7,9 +7,11 @@ from cpython.ref cimport Py_INCREF
 from cpython.tuple cimport PyTuple_New, PyTuple_SET_ITEM
 from libc.stdint cimport int64_t
 
+from cydnn._calls.call cimport Call
 from cydnn._calls.handles cimport HandleBase
 from cydnn._calls.keys cimport key_of
 from cydnn._calls.operands cimport new_result, read_operands
+from cydnn._calls.runners cimport CompiledRunner
 from cydnn.runtime.arrays cimport DeviceArray
 from cydnn.runtime.driver cimport CPU, api, check
 from cydnn.runtime.launch cimport Launch, look, take_quickly
@@ -33,7 +35,6 @@ cdef enum:
     MAX_NUMBERS = 12
     MAX_PLANS = 1024
     MAX_TYPES = 256
-    THREADS = 256
     VECTOR_BYTES = 16
 
 cdef union Number:
@@ -85,21 +86,24 @@ cdef class Program:
     """The kernel `run` of a source, for arrays of fixed layouts. It is launched once for each grid.
 
     `geometry` is its second argument. `reference(addresses, numbers)` does the same in NumPy. If it may
-    find an index out of range, `reporter` is its name in the error.
+    find an index out of range, `reporter` is its name in the error. A block has `threads` threads, and
+    `shared_memory` bytes for `dynamic_shared`.
     """
 
     cdef readonly object source, options, geometry, grids, reference, scratch
+    cdef readonly unsigned threads, shared_memory
     cdef long long reporter
     cdef int device
     cdef void* function
 
     def __init__(self, source: str, geometry: bytes, grids: Sequence[int],
                  reference: Callable[..., object], *, options: Any = (), scratch: Any = None,
-                 reporter: str | None = None) -> None:
+                 reporter: str | None = None, threads: int = 256, shared_memory: int = 0) -> None:
         if max(grids, default=0) >= 1 << 31:
             raise RangeError(f"the arrays need {max(grids):,} blocks, which is more than a grid has")
         self.source, self.options, self.geometry = source, options, bytes(geometry)
         self.grids, self.reference, self.scratch = tuple(filter(None, grids)), reference, scratch
+        self.threads, self.shared_memory = threads, shared_memory
         self.reporter, self.device = 0 if reporter is None else faults.number(reporter), CPU - 1
 
     def run(self, handle: Any, read: Sequence[Part], written: Sequence[Part],
@@ -116,16 +120,11 @@ cdef class Program:
 
     cdef int enqueue(self, Work work, int count, object given) except -1:
         cdef Arguments* arguments = &work.arguments
-        cdef void* parameters[2]
-        cdef void* function
-        cdef void* stream = work.stream.raw
-        cdef unsigned grid
-        cdef int status, at
         if not self.grids:
             return work.end()
         if self.device != work.device:
             self.load(work.device)
-        function, arguments.reporter = self.function, self.reporter
+        arguments.reporter = self.reporter
         if self.scratch is not None:
             arguments.scratch = work.take(new_result(work.handle, self.scratch), True).data
         if work.dry:
@@ -133,21 +132,29 @@ cdef class Program:
         work.settle()
         if self.reporter:
             arguments.faults = <void*> <size_t> faults.address(work.device, work.capturing)
-        if work.device == CPU:
-            on_reference(self, (<char*> arguments)[:sizeof(Arguments)],
-                         [<size_t> arguments.arrays[at] for at in range(count)],
-                         [x for x in given if type(x) is int or type(x) is float])
-        else:
-            parameters[0], parameters[1] = arguments, <char*> <bytes> self.geometry
-            for grid in <tuple> self.grids:
-                with nogil:
-                    status = api.cuLaunchKernel(
-                        function, grid, 1, 1, THREADS, 1, 1, 0, stream, parameters, NULL)
-                check(status, "cuLaunchKernel")
-                arguments.stage += 1
+        self.launch(work.stream.raw, arguments, count, given)
         work.end()
         if self.reporter and not work.capturing and (<long long*> arguments.faults)[0]:
             faults.check(work.device)
+        return 0
+
+    cdef int launch(self, void* stream, Arguments* arguments, int count, object given) except -1:
+        cdef void* parameters[2]
+        cdef void* function = self.function
+        cdef unsigned grid
+        cdef int status, at
+        if self.device == CPU:
+            on_reference(self, (<char*> arguments)[:sizeof(Arguments)],
+                         [<size_t> arguments.arrays[at] for at in range(count)],
+                         [x for x in given if type(x) is int or type(x) is float])
+            return 0
+        parameters[0], parameters[1] = arguments, <char*> <bytes> self.geometry
+        for grid in <tuple> self.grids:
+            with nogil:
+                status = api.cuLaunchKernel(function, grid, 1, 1, self.threads, 1, 1,
+                                            self.shared_memory, stream, parameters, NULL)
+            check(status, "cuLaunchKernel")
+            arguments.stage += 1
         return 0
 
     cdef int load(self, int device) except -1:
@@ -156,8 +163,39 @@ cdef class Program:
             faults.address(device)  # the first one allocates, which a capture would not allow
         if device != CPU:
             function = compiler.kernel(self.source, "run", device, self.options)
+            if self.shared_memory:
+                compiler.allow_all_shared_memory(function, device)
         self.function, self.device = <void*> function, device
         return 0
+
+
+@cython.final
+cdef class KernelRunner(CompiledRunner):
+    """A program as a runner of `count` arrays, with fixed numbers. Its scratch is the workspace."""
+
+    cdef Program program
+    cdef Arguments arguments
+    cdef int count
+    cdef tuple numbers
+
+    def __init__(self, program: Program, device: int, count: int, numbers: Sequence[float] = (),
+                 workspace_size: int = 0) -> None:
+        self.program = Program(program.source, program.geometry, program.grids, program.reference,
+                               options=program.options, threads=program.threads,
+                               shared_memory=program.shared_memory)  # since it is for one device
+        self.program.load(device)
+        self.count, self.workspace_size = count, workspace_size
+        self.numbers = tuple([float(number) for number in numbers])
+        for at, number in enumerate(self.numbers):
+            self.arguments.numbers[at].real = number
+
+    cdef int execute(self, Call call, void** tensors, char* workspace) except -1:
+        cdef Arguments arguments = self.arguments
+        cdef int at
+        for at in range(self.count):
+            arguments.arrays[at] = <char*> tensors[at]
+        arguments.scratch = workspace
+        return self.program.launch(call.stream.raw, &arguments, self.count, self.numbers)
 
 
 @cython.final

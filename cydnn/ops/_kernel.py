@@ -16,7 +16,7 @@ from cydnn._calls.failures import not_supported
 from cydnn._calls.operands import operands
 from cydnn._kernels import launcher, packing
 from cydnn._kernels.arrays import named
-from cydnn.runtime import compiler, devices, driver, memory
+from cydnn.runtime import compiler, devices, memory
 from cydnn.runtime.dtypes import as_dtype, as_element
 from cydnn.runtime.errors import ArgumentError, ArgumentTypeError, Error
 from cydnn.runtime.layouts import Ints, as_int, as_ints
@@ -91,7 +91,7 @@ class Kernel:
         if not on_gpu:
             return _Loaded(0, parameters)
         function = compiler.load(compiled, device)
-        return _Loaded(function, parameters, *_allow_all_shared_memory(function, device))
+        return _Loaded(function, parameters, *compiler.allow_all_shared_memory(function, device))
 
     def __call__(
         self, grid: Any, block: Any, *arguments: Any, shared_memory: int = 0, handle: Any = None
@@ -138,23 +138,6 @@ class Kernel:
                     array, is_written = values[at]
                     on_host[at] = snapshot.layout.at(work.address(array, names[at], is_written), array)
             self.reference(*on_host)
-
-
-def _allow_all_shared_memory(function: int, device: int) -> tuple[int, int]:
-    """Lift the default bound of 48 KiB. Returns the kernel's static bytes, and the GPU's bound."""
-    of_kernel, of_gpu = driver.start().CUfunction_attribute, driver.start().CUdevice_attribute
-    static = driver.call(
-        device, "cuFuncGetAttribute", of_kernel.CU_FUNC_ATTRIBUTE_SHARED_SIZE_BYTES, function
-    )
-    most = driver.call(
-        None,
-        "cuDeviceGetAttribute",
-        of_gpu.CU_DEVICE_ATTRIBUTE_MAX_SHARED_MEMORY_PER_BLOCK_OPTIN,
-        device,
-    )
-    dynamic = of_kernel.CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES
-    driver.call(device, "cuFuncSetAttribute", function, dynamic, most - static)
-    return static, most
 
 
 def _three(name: str, sizes: Any, least: int) -> Ints:

@@ -98,3 +98,20 @@ def kernel(source: str | Path, name: str, device: int, options: Options = ()) ->
     """The `CUfunction` of a kernel in a text or a file."""
     text = source.read_text() if isinstance(source, Path) else source
     return load(compile_source(text, name, devices.properties(device).capability, options), device)
+
+
+def allow_all_shared_memory(function: int, device: int) -> tuple[int, int]:
+    """Lift the default bound of 48 KiB. Returns the kernel's static bytes, and the GPU's bound."""
+    of_kernel, of_gpu = driver.start().CUfunction_attribute, driver.start().CUdevice_attribute
+    static = driver.call(
+        device, "cuFuncGetAttribute", of_kernel.CU_FUNC_ATTRIBUTE_SHARED_SIZE_BYTES, function
+    )
+    most = driver.call(
+        None,
+        "cuDeviceGetAttribute",
+        of_gpu.CU_DEVICE_ATTRIBUTE_MAX_SHARED_MEMORY_PER_BLOCK_OPTIN,
+        device,
+    )
+    dynamic = of_kernel.CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES
+    driver.call(device, "cuFuncSetAttribute", function, dynamic, most - static)
+    return static, most

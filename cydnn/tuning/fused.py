@@ -7,7 +7,7 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from functools import partial
 from itertools import chain
-from typing import Any, NamedTuple, Self
+from typing import Any, Self
 
 import numpy as np
 
@@ -30,12 +30,12 @@ from cydnn.tuning import engines, errata, planner
 from cydnn.tuning.choices import Algorithm, Choice, Record, Unfused
 from cydnn.tuning.convolution import ConvolutionProblem
 from cydnn.tuning.decisions import passing_over
+from cydnn.tuning.epilogue import IDENTITY, Epilogue
 from cydnn.tuning.graph import GraphBacked, GraphProblem, check_unscaled
 from cydnn.tuning.keys import picked, unusual
 from cydnn.tuning.scratch import Operand, Sample
 from cydnn.tuning.ways import Terms, Way
 
-IDENTITY = Activation(c.CUDNN_ACTIVATION_IDENTITY, c.CUDNN_NOT_PROPAGATE_NAN, 0.0)
 # For each activation with a coefficient, its pointwise mode and the name of that setting.
 _SETTINGS = {
     "clipped_relu": ("relu", "upper_clip"),
@@ -43,14 +43,6 @@ _SETTINGS = {
     "swish": ("swish", "beta"),
 }
 _LEGACY = c.CUDNN_CONVOLUTION_FWD_ALGO_IMPLICIT_PRECOMP_GEMM
-
-
-class Epilogue(NamedTuple):
-    """What follows the sums. With no residual, `alpha2` is None."""
-
-    activation: Activation
-    alpha1: float
-    alpha2: float | None
 
 
 @dataclass(frozen=True)

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from functools import partial
-from typing import Any, Self
+from typing import TYPE_CHECKING, Any, Self
 
 import numpy as np
 
@@ -14,7 +14,7 @@ from cydnn._calls.companion import workspace_size
 from cydnn._calls.families.blas import loaded_version
 from cydnn._calls.generated import types as t
 from cydnn._calls.options import MATH_TYPE
-from cydnn._calls.product import Product
+from cydnn._calls.product import ProductRunner
 from cydnn.reference import blas as reference
 from cydnn.runtime.arrays import DeviceArray
 from cydnn.runtime.dtypes import as_dtype
@@ -24,7 +24,10 @@ from cydnn.tuning.choices import Algorithm, Choice, Record
 from cydnn.tuning.keys import picked, unusual
 from cydnn.tuning.problems import Problem
 from cydnn.tuning.scratch import Operand, Sample
-from cydnn.tuning.ways import Terms, Way
+from cydnn.tuning.ways import Runner, Terms, Way
+
+if TYPE_CHECKING:
+    from cydnn import Handle
 
 TRANSPOSES = "NN", "NT", "TN", "TT"
 _AUTOTUNE_SINCE = 130100
@@ -118,7 +121,7 @@ class GemmProblem(Problem):
             return (t.CUDNN_FMA_MATH,)
         return t.CUDNN_FMA_MATH, t.CUDNN_TENSOR_OP_MATH
 
-    def _ways(self, handle: Any, terms: Terms) -> Iterator[Way]:
+    def _ways(self, handle: Handle, terms: Terms) -> Iterator[Way]:
         """cuBLAS's own choice, as in `blas.matmul`, then its autotuner; for float32, also with TF32."""
         on_gpu = handle.device != "cpu"
         algos = [t.CUBLAS_GEMM_DEFAULT]
@@ -128,7 +131,7 @@ class GemmProblem(Problem):
             for math_type in self._math_types()[: None if on_gpu else 1]:
                 yield self._way(handle, terms, Algorithm(algo, math_type))
 
-    def _way(self, handle: Any, terms: Terms, choice: Choice | int) -> Way:
+    def _way(self, handle: Handle, terms: Terms, choice: Choice | int) -> Way:
         """A way that was chosen before."""
         if not isinstance(choice, Algorithm) or type(choice.algo) is not t.cublasGemmAlgo_t:
             raise ArgumentTypeError(f"{choice!r} is no way to run a GEMM")
@@ -136,9 +139,11 @@ class GemmProblem(Problem):
         forbidden = None if allowed else "the problem does not allow that math type"
         # Each handle tunes anew, and may settle on another kernel.
         notes = ("nondeterministic",) if choice.algo == t.CUBLAS_GEMM_AUTOTUNE else ()
-        return Way(
-            choice, choice.math_type, notes, partial(_Runner, handle, self, choice, terms), forbidden
-        )
+        layouts = zip(self.layouts, f"{self.transpose}N", strict=True)
+        call = gemm.gemm_for(*(gemm.transposed(each) if op == "T" else each for each, op in layouts))
+        assert call
+        build = partial(product_runner, handle, call, choice, terms)
+        return Way(choice, choice.math_type, notes, build, forbidden)
 
     def _samples(self, inputs: Sequence[DeviceArray]) -> list[Sample]:
         """The right output, on a grid of rows and columns that includes the last of each."""
@@ -156,17 +161,8 @@ class GemmProblem(Problem):
         return [Sample((*first, rows, columns), reference.product(*factors))]
 
 
-class _Runner:
-    def __init__(self, handle: Any, problem: GemmProblem, choice: Algorithm, terms: Terms) -> None:
-        layouts = zip(problem.layouts, f"{problem.transpose}N", strict=True)
-        call = gemm.gemm_for(*(gemm.transposed(each) if op == "T" else each for each, op in layouts))
-        assert call
-        compute_type = call.compute_type(choice.math_type == t.CUDNN_TENSOR_OP_MATH)
-        self.product, self.settings = (
-            Product(call),
-            (terms.alpha, terms.beta, compute_type, choice.algo),
-        )
-        self.workspace_size = workspace_size(handle.stream._ordinal, terms.workspace_limit)
-
-    def run(self, handle: Any, addresses: Sequence[int], workspace: int) -> None:
-        self.product.run(handle, addresses, workspace, self.workspace_size, *self.settings)
+def product_runner(handle: Handle, call: gemm.Gemm, choice: Algorithm, terms: Terms) -> Runner:
+    """One call of cuBLAS."""
+    compute_type = call.compute_type(choice.math_type == t.CUDNN_TENSOR_OP_MATH)
+    room = workspace_size(handle.stream._ordinal, terms.workspace_limit)
+    return ProductRunner(call, room, terms.alpha, terms.beta, compute_type, choice.algo)

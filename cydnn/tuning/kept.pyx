@@ -3,10 +3,10 @@
 cimport cython
 from libc.stdint cimport int64_t, uint64_t
 
-from cydnn._backend.execution cimport ExecutionPlan
 from cydnn._calls.call cimport Call
 from cydnn._calls.extents cimport Snapshot, check_alignment, check_block
 from cydnn._calls.handles cimport HandleBase
+from cydnn._calls.runners cimport execute_any
 from cydnn.runtime.memory cimport View, dense_bytes
 from cydnn.runtime.workspace cimport Workspace
 
@@ -120,16 +120,12 @@ cdef list by_age(dict plans):
 
 cdef int execute(Call call, object runner, size_t nbytes, void** tensors, int count) except -1:
     cdef void* workspace = workspace_for(call, AT_WORKSPACE, nbytes)
-    cdef int index
     if call.dry:
         return 0
     call.settle()
     if call.capturing:
         call.handle._pin(runner)
-    if type(runner) is ExecutionPlan:
-        return (<ExecutionPlan> runner).execute(call.handle.raw, tensors, workspace)
-    runner.run(call.handle, [<size_t> tensors[index] for index in range(count)], <size_t> workspace)
-    return 0
+    return execute_any(runner, call, tensors, count, <char*> workspace)
 
 
 cdef inline Workspace pool_of(Call call, int at):

@@ -2,10 +2,10 @@
 
 cimport cython
 
-from cydnn._backend.execution cimport MAX_TENSORS
 from cydnn._calls.call cimport FLOAT64, Call, begin
 from cydnn._calls.extents cimport Snapshot, snapshot_of
 from cydnn._calls.functions cimport Function
+from cydnn._calls.runners cimport MAX_TENSORS
 from cydnn.tuning.kept cimport AT_HANDLE, AT_REST, run
 
 from typing import Any

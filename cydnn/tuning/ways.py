@@ -2,16 +2,14 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Hashable, Sequence
-from typing import TYPE_CHECKING, NamedTuple, Protocol
+from collections.abc import Callable, Hashable
+from typing import NamedTuple
 
 from cydnn._calls.failures import not_supported
 from cydnn._calls.generated.types import cudnnMathType_t
+from cydnn._calls.runners import Runner
 from cydnn.runtime import errors
 from cydnn.tuning.choices import Choice
-
-if TYPE_CHECKING:
-    from cydnn import Handle
 
 FULL_ALIGNMENT = 32  # no engine gains from more
 
@@ -42,16 +40,6 @@ class Terms(NamedTuple):
     def aligned(self) -> Terms:
         """The same terms for arrays of our own."""
         return self._replace(alignment=FULL_ALIGNMENT)
-
-
-class Runner(Protocol):
-    """A problem made ready to run."""
-
-    @property
-    def workspace_size(self) -> int: ...
-
-    def run(self, handle: Handle, addresses: Sequence[int], workspace: int) -> None:
-        """Enqueue the work. The caller has checked the memory, and holds the handle."""
 
 
 class Way(NamedTuple):

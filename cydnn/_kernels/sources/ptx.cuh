@@ -1,5 +1,12 @@
 // All that needs PTX. NVIDIA's half-precision headers would triple the time to compile a kernel.
 
+// The block's share of memory, of the size that its `Program` names.
+template <typename T>
+INLINE T* dynamic_shared() {
+    extern __shared__ __align__(128) char shared_bytes[];
+    return reinterpret_cast<T*>(shared_bytes);
+}
+
 INLINE float half_to_float(unsigned short bits) {
     float value;
     asm("cvt.f32.f16 %0, %1;" : "=f"(value) : "h"(bits));

@@ -1,4 +1,4 @@
-"""Runs the CUDA kernels of `cydnn.ops` on the CPU, in place of their NumPy references.
+"""Runs the CUDA kernels of cydnn on the CPU, in place of their NumPy references.
 
 So their indexing, vectors and barriers can be tested with no GPU. Each source is compiled by g++, which
 traps on a misaligned access, and by NVRTC. A block's threads take turns from one barrier to the next.
@@ -70,4 +70,5 @@ def run(program, arguments, addresses, numbers):
         geometry = ctypes.create_string_buffer(program.geometry)
         for stage, grid in enumerate(program.grids):
             staged = ctypes.create_string_buffer(arguments[:-8] + stage.to_bytes(8, "little"))
-            launch(kernel(program.source, program.options), grid, staged, geometry)
+            entry = kernel(program.source, program.options)
+            launch(entry, grid, program.threads, program.shared_memory, staged, geometry)

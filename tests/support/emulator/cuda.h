@@ -10,22 +10,32 @@
 #define __powf powf
 
 extern "C" {
-extern struct Coordinates { unsigned x; } threadIdx, blockIdx;
+extern struct Coordinates { unsigned x; } threadIdx, blockIdx, blockDim, gridDim;
+extern char shared_bytes[];
 void __syncthreads();
+void wait_for_warp();
 }
+inline void __syncwarp(unsigned = ~0u) { wait_for_warp(); }
+inline void __threadfence() {}
 inline void __threadfence_system() {}
+template <typename T> static T* dynamic_shared() { return reinterpret_cast<T*>(shared_bytes); }
 
 template <typename T>
-static T __shfl_xor_sync(unsigned, T value, int distance) {
-    static T values[256];
+static T __shfl_sync(unsigned, T value, int lane) {
+    static T values[1024];
     values[threadIdx.x] = value;
-    __syncthreads();
-    value = values[threadIdx.x ^ distance];
-    __syncthreads();
+    wait_for_warp();
+    value = values[threadIdx.x / 32 * 32 + lane % 32];
+    wait_for_warp();
     return value;
 }
 
-template <typename T, typename U> static void atomicAdd(T* place, U x) { *place += x; }
+template <typename T>
+static T __shfl_xor_sync(unsigned mask, T value, int distance) {
+    return __shfl_sync(mask, value, threadIdx.x % 32 ^ distance);
+}
+
+template <typename T, typename U> static T atomicAdd(T* place, U x) { return (*place += x) - x; }
 template <typename T> static T rsqrt(T x) { return 1 / sqrt(x); }
 static float rough_exp(float x) { return exp2f(x * 1.442695041f); }
 static float rough_reciprocal(float x) { return 1 / x; }

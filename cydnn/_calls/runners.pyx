@@ -21,7 +21,8 @@ class Runner(Protocol):
     """A problem made ready to run."""
 
     @property
-    def workspace_size(self) -> int: ...
+    def workspace_size(self) -> int:
+        """The bytes that `run` needs."""
 
     def run(self, handle: HandleBase, addresses: Sequence[int], workspace: int) -> None:
         """Enqueue the work. The caller has checked the memory, and holds the handle."""
@@ -55,7 +56,7 @@ class Place(NamedTuple):
     """An address: some bytes into the operand with this number, or into the WORKSPACE."""
 
     operand: int
-    offset: int = 0
+    offset: int
 
 
 @cython.final

@@ -178,14 +178,14 @@ cdef class KernelRunner(CompiledRunner):
     cdef int count
     cdef tuple numbers
 
-    def __init__(self, program: Program, device: int, count: int, numbers: Sequence[float] = (),
+    def __init__(self, program: Program, device: int, count: int, given: Sequence[float] = (),
                  workspace_size: int = 0) -> None:
         self.program = Program(program.source, program.geometry, program.grids, program.reference,
                                options=program.options, threads=program.threads,
                                shared_memory=program.shared_memory)  # since it is for one device
         self.program.load(device)
         self.count, self.workspace_size = count, workspace_size
-        self.numbers = tuple([float(number) for number in numbers])
+        self.numbers = tuple([float(number) for number in given])
         for at, number in enumerate(self.numbers):
             self.arguments.numbers[at].real = number
 

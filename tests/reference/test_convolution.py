@@ -1,12 +1,13 @@
 import numpy as np
 import pytest
+from reference.stored import torch
 
 from cydnn.reference import convolution as reference
 
 
 @pytest.mark.parametrize("axes", [1, 2, 3])
 @pytest.mark.parametrize("seed", range(12))
-def test_convolution_and_gradients_equal_pytorchs(torch, axes, seed):
+def test_convolution_and_gradients_equal_pytorchs(pytorch, axes, seed):
     rng = np.random.default_rng([seed, axes])
     window, stride, dilation, padding = (rng.integers(low, 4, axes).tolist() for low in (1, 1, 1, 0))
     groups, flip = int(rng.integers(1, 4)), bool(seed % 2)
@@ -14,20 +15,19 @@ def test_convolution_and_gradients_equal_pytorchs(torch, axes, seed):
     x, w = rng.standard_normal((2, 2 * groups, *space)), rng.standard_normal((3 * groups, 2, *window))
     settings = {"padding": padding, "stride": stride, "dilation": dilation, "groups": groups}
 
-    leaves = [torch.tensor(a, requires_grad=True) for a in (x, w, np.zeros(len(w)))]
-    filters = leaves[1].flip(list(range(2, w.ndim))) if flip else leaves[1]
-    y = getattr(torch, f"conv{axes}d")(leaves[0], filters, leaves[2], **settings)
-    dy = rng.standard_normal(y.shape)
-    y.backward(torch.tensor(dy))
+    def convolve(x, w, bias):
+        filters = w.flip(list(range(2, w.ndim))) if flip else w
+        return getattr(torch, f"conv{axes}d")(x, filters, bias, **settings)
 
+    y, dy, *gradients = pytorch.with_gradients(convolve, x, w, np.zeros(len(w)))
     ours = [
         reference.forward(x, w, **settings, flip=flip),
         reference.backward_data(w, dy, x.shape, **settings, flip=flip),
         reference.backward_filter(x, dy, w.shape, **settings, flip=flip),
         reference.backward_bias(dy).reshape(-1),
     ]
-    for got, expected in zip(ours, [y.detach(), *(leaf.grad for leaf in leaves)], strict=True):
-        np.testing.assert_allclose(got, expected.numpy(), atol=1e-11)
+    for got, expected in zip(ours, [y, *gradients], strict=True):
+        np.testing.assert_allclose(got, expected, atol=1e-11)
 
 
 def test_true_convolution_equals_numpys():

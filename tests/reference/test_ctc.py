@@ -2,6 +2,7 @@ import itertools
 
 import numpy as np
 import pytest
+from reference.stored import F, torch
 
 from cydnn.reference import ctc
 
@@ -9,17 +10,16 @@ LABELS, LABEL_LENGTHS, INPUT_LENGTHS = [1, 2, 2, 4, 3, 3, 3, 1], [4, 0, 3, 1], [
 
 
 @pytest.mark.parametrize("softmax", [True, False])
-def test_costs_and_gradient_are_pytorchs(torch, rng, softmax):
-    x = torch.tensor(rng.uniform(0.1, 3, (9, 4, 5)), requires_grad=True)
-    log_p = x.log_softmax(2)
-    expected = torch.nn.functional.ctc_loss(
-        log_p, torch.tensor(LABELS), INPUT_LENGTHS, LABEL_LENGTHS, reduction="none"
-    )
-    expected.sum().backward()
-    given = (x if softmax else log_p.exp()).detach()
+def test_costs_and_gradient_are_pytorchs(pytorch, rng, softmax):
+    def theirs(x):
+        log_p = x.requires_grad_().log_softmax(2)
+        costs = F.ctc_loss(log_p, torch.tensor(LABELS), INPUT_LENGTHS, LABEL_LENGTHS, reduction="none")
+        return x if softmax else log_p.exp(), costs, *torch.autograd.grad(costs.sum(), x)
+
+    given, expected, dx = pytorch(theirs, rng.uniform(0.1, 3, (9, 4, 5)))
     costs, gradient = ctc.loss(given, LABELS, LABEL_LENGTHS, INPUT_LENGTHS, softmax=softmax)
-    np.testing.assert_allclose(costs, expected.detach(), rtol=1e-12)
-    np.testing.assert_allclose(gradient, x.grad, atol=1e-12)
+    np.testing.assert_allclose(costs, expected, rtol=1e-12)
+    np.testing.assert_allclose(gradient, dx, atol=1e-12)
 
 
 def test_the_cost_is_that_of_all_paths_that_spell_the_label(rng):

@@ -1,5 +1,6 @@
 import numpy as np
 import pytest
+from reference.stored import torch
 
 from cydnn.reference import rnn as reference
 from support import assert_close
@@ -26,11 +27,19 @@ def run(cell, weights, given, **options):
     ("cell", "options"),
     [*((cell, {}) for cell in CELLS), ("lstm", {"proj_size": 3}), ("gru", {"bias": False})],
 )
-def test_outputs_and_gradients_are_pytorchs(torch, rng, cell, options, directions):
-    module = pytorch_module(torch, cell, 4, 6, 2, bidirectional=directions == 2, **options)
-    given = random_arrays(rng, 2 * directions, 4, 6, options.get("proj_size", 6), directions)
-    got = run(cell, {name: value.numpy() for name, value in module.state_dict().items()}, given)
-    for name, wanted in through_pytorch(torch, module, LENGTHS, given).items():
+def test_outputs_and_gradients_are_pytorchs(pytorch, rng, cell, options, directions):
+    given = random_arrays(rng, 2 * directions, 4, 5, options.get("proj_size", 5), directions)
+
+    def module():
+        """Its weights are eighths, which take little room when stored."""
+        made = pytorch_module(torch, cell, 4, 5, 2, bidirectional=directions == 2, **options)
+        draws = np.random.default_rng(1)
+        for weight in made.parameters():
+            weight.data.copy_(torch.tensor(draws.integers(-4, 5, weight.shape) / 8))
+        return made
+
+    got = run(cell, pytorch(lambda: module().state_dict()), given)
+    for name, wanted in pytorch(lambda: through_pytorch(torch, module(), LENGTHS, given)).items():
         assert_close(got[name], wanted)
 
 

@@ -1,18 +1,19 @@
 import numpy as np
+from reference.stored import F
 
 from cydnn.reference import transform as reference
 
 
-def test_padding_and_cropping_are_pytorchs(torch, rng):
+def test_padding_and_cropping_are_pytorchs(pytorch, rng):
     x = rng.standard_normal((2, 3, 4, 5))
-    expected = torch.nn.functional.pad(torch.tensor(x), (2, -1, -1, 3, 0, 1, 1, 0))
+    expected = pytorch(lambda x: F.pad(x, (2, -1, -1, 3, 0, 1, 1, 0)), x)
     np.testing.assert_array_equal(reference.pad(x, (1, 0, -1, 2), (0, 1, 3, -1)), expected)
 
 
-def test_folding_is_pixel_unshuffle_with_the_channels_innermost(torch, rng):
+def test_folding_is_pixel_unshuffle_with_the_channels_innermost(pytorch, rng):
     x = rng.standard_normal((2, 3, 4, 6))
-    theirs = (
-        torch.pixel_unshuffle(torch.tensor(x), 2).unflatten(1, (3, 4)).transpose(1, 2).flatten(1, 2)
+    theirs = pytorch(
+        lambda x: F.pixel_unshuffle(x, 2).unflatten(1, (3, 4)).transpose(1, 2).flatten(1, 2), x
     )
     np.testing.assert_array_equal(reference.fold(x, (2, 2)), theirs)
 
@@ -39,12 +40,10 @@ def test_a_vector_holds_neighbouring_channels_of_one_pixel(rng):
     np.testing.assert_array_equal(reference.from_vectors(vectors), x)
 
 
-def test_im2col_is_pytorchs_unfold(torch, rng):
+def test_im2col_is_pytorchs_unfold(pytorch, rng):
     x, geometry = (
         rng.standard_normal((2, 3, 6, 7)),
         {"padding": (1, 2), "stride": (2, 1), "dilation": 2},
     )
-    expected = (
-        torch.nn.functional.unfold(torch.tensor(x), (2, 3), **geometry).transpose(0, 1).flatten(1)
-    )
+    expected = pytorch(lambda x: F.unfold(x, (2, 3), **geometry).transpose(0, 1).flatten(1), x)
     np.testing.assert_array_equal(reference.im2col(x, (2, 3), **geometry), expected)

@@ -17,7 +17,7 @@ import pytest
 import cydnn
 
 pytest.register_assert_rewrite("support")
-pytest_plugins = ["support.reached", "support.emulator"]
+pytest_plugins = ["support.reached", "support.emulator", "support.skips"]
 
 
 def pytest_addoption(parser):

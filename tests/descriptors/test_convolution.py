@@ -16,6 +16,7 @@ both_formats = pytest.mark.parametrize("format", ["NCHW", "NHWC"])
 @both_formats
 @pytest.mark.parametrize("axes", [2, 3])
 def test_random_problems_agree_with_the_reference(handle, axes, format, dtype):
+    """On the reference device this tests the layouts and types, and tests/reference the arithmetic."""
     for seed in range(6):
         case = Case.random(seed, dtype, format, axes)
         for direction in DIRECTIONS:

@@ -1,4 +1,5 @@
 import inspect
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -75,57 +76,53 @@ def arity(mode):
     return sum(p.default is p.empty for p in inspect.signature(FORMULAS[mode]).parameters.values())
 
 
+# The same functions on NumPy arrays, with no graph. tests/reference holds them against PyTorch.
+IN_NUMPY = SimpleNamespace(
+    pointwise=lambda mode, *operands, **settings: FORMULAS[mode](*operands, **settings), where=np.where
+)
+
+
 def check_each(handle, rng, make):
-    """`make` gives results from a tensor with both signs and a positive one."""
+    """`make` gives results from some functions, a tensor with both signs and a positive one."""
     a, b = (images(2, 16, 4, 4, dtype="float32") for _ in range(2))
-    operations = OperationGraph([a, b], [*make(a, b), a - b])
+    operations = OperationGraph([a, b], [*make(graph, a, b), a - b])
     values = [rng.uniform(low, 1.2, a.shape).astype("float32") for low in (-1.2, 0.3)]
+    x, y = (value.astype(float) for value in values)
     for got, expected in zip(
-        run(handle, operations, values), operations.evaluate(*values), strict=True
+        run(handle, operations, values), [*make(IN_NUMPY, x, y), x - y], strict=True
     ):
         assert_close(got, expected)
 
 
 @pytest.mark.parametrize("group", range(4))
 def test_each_pointwise_mode_follows_its_formula(handle, rng, group):
-    def make(a, b):
+    def make(functions, a, b):
         for mode in PLAIN[group::4]:
             flipped = mode in POSITIVE or mode.endswith("backward")
-            yield graph.pointwise(mode, *([b, a] if flipped else [a, b])[: arity(mode)])
+            yield functions.pointwise(mode, *([b, a] if flipped else [a, b])[: arity(mode)])
 
     check_each(handle, rng, make)
 
 
 def test_settings_reach_their_modes(handle, rng):
-    def make(a, b):
-        return [graph.pointwise(mode, *[b, a][-arity(mode) :], **given) for mode, given in SETTINGS]
+    def make(functions, a, b):
+        return [functions.pointwise(mode, *[b, a][-arity(mode) :], **given) for mode, given in SETTINGS]
 
     check_each(handle, rng, make)
 
 
 def test_operators_take_numbers_on_either_side(handle, rng):
-    check_each(handle, rng, lambda a, b: [1 - a, 3 / b, np.float32(2) * abs(a) + 1, -(b**2) / 4])
+    check_each(handle, rng, lambda _, a, b: [1 - a, 3 / b, np.float32(2) * abs(a) + 1, -(b**2) / 4])
     a = Tensor(1)
     assert OperationGraph(a, [1 - a, 3 / a, -(a**2) / 4]).evaluate([2]) == [-1, 1.5, -1]
 
 
 def test_conditions_choose(handle, rng):
-    def make(a, b):
-        either = graph.pointwise("logical_or", a >= b, graph.pointwise("logical_not", a > 0))
-        return [graph.where(either, a, b)]
+    def make(functions, a, b):
+        either = functions.pointwise("logical_or", a >= b, functions.pointwise("logical_not", a > 0))
+        return [functions.where(either, a, b)]
 
     check_each(handle, rng, make)
-
-
-@pytest.mark.parametrize("mode", [mode for mode in PLAIN if f"{mode}_backward" in PLAIN])
-def test_an_activation_and_its_gradient_are_pytorchs(torch, rng, mode):
-    F = torch.nn.functional
-    others = {"gelu_approx_tanh": lambda x: F.gelu(x, approximate="tanh"), "swish": F.silu}
-    x, dy = torch.tensor(rng.standard_normal(50), requires_grad=True), rng.standard_normal(50)
-    y = (others.get(mode) or getattr(F, mode))(x)
-    y.backward(torch.tensor(dy))
-    assert_close(FORMULAS[mode](x.detach().numpy()), y.detach().numpy())
-    assert_close(FORMULAS[f"{mode}_backward"](dy, x.detach().numpy()), x.grad.numpy())
 
 
 @pytest.mark.parametrize("choice", [None, cydnn.OwnKernel("stepwise")])

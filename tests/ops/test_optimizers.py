@@ -75,8 +75,10 @@ def test_states_may_have_another_type_and_layout(rng, torch, shape, dtype, how):
     compare(torch, "adamw", start, grads, CASES["adamw"][2], how, "float32")
 
 
-def test_an_empty_parameter_is_left_alone():
-    ops.adam_step(*(cydnn.zeros((0, 3)) for _ in range(4)), 1)
+def test_a_step_on_an_empty_parameter_touches_no_memory():
+    arrays = [cydnn.empty((2, 3)).fill(1) for _ in range(4)]
+    ops.adam_step(*(array[1:1] for array in arrays), 1, lr=0.5)
+    assert [np.unique(array.to_host()).tolist() for array in arrays] == [[1]] * 4
 
 
 def test_the_rate_and_the_step_may_be_arrays(rng):

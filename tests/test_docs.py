@@ -5,7 +5,7 @@ import pytest
 
 import cydnn
 from generator import listing
-from support import ROOT, tables
+from support import REGENERATE, ROOT, tables
 
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
 
@@ -29,7 +29,7 @@ def test_a_pages_links_lead_to_files(page):
 
 
 def test_the_list_of_functions_is_current():
-    assert (ROOT / "docs" / "functions.md").read_text() == listing.page(tables(None)), listing.__doc__
+    assert (ROOT / "docs" / "functions.md").read_text() == listing.page(tables(None)), REGENERATE
 
 
 def test_every_method_that_the_tables_name_exists():

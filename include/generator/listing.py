@@ -1,11 +1,8 @@
-"""Writes docs/functions.md. In `include/`, run: python -m generator.listing"""
+"""The text of docs/functions.md, which `python tests/regenerate.py` writes."""
 
 from __future__ import annotations
 
-from pathlib import Path
-
 from generator.model import PUBLIC, Api, Function
-from generator.tables import read_tables
 
 TESTED_VERSION = 91900
 
@@ -13,7 +10,7 @@ _HEAD = """\
 # The C functions
 
 Each function of `cydnn.capi`, beside what does the same in the classes. `help()` on a function gives
-its arguments and its formula. `include/generator/listing.py` writes this page from the tables.
+its arguments and its formula. `python tests/regenerate.py` writes this page from the tables.
 
 "GPU only" marks a call that the reference device refuses. A function that needs a cuDNN after 9.19
 has not been run on a GPU. A cuBLAS function whose symbol ends in `_v2` has both names.
@@ -39,8 +36,3 @@ def page(api: Api) -> str:
             lines.append(f"| `{function.name}` | {methods} | {_note(function)} |")
         lines.append("")
     return "\n".join(lines)
-
-
-if __name__ == "__main__":
-    root = Path(__file__).parents[2]
-    (root / "docs" / "functions.md").write_text(page(read_tables(root / "include")))

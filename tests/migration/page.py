@@ -1,4 +1,4 @@
-"""Writes the pages on migrating from operations.tsv. In tests/, run: python -m migration.page"""
+"""The pages on migrating, from operations.tsv. `python tests/regenerate.py` writes them."""
 
 from pathlib import Path
 
@@ -28,7 +28,8 @@ one. They are in [the table](../tests/migration/operations.tsv) that these pages
 {counts}
 
 **The rows that need two GPUs have not been run:** their tests skip with fewer. Plumbing has no meaning
-in cydnn, and its row says why. A row that is met in part says "Not yet".
+in cydnn, and its row says why. A row that is met in part says "Not yet". One that says "Outside cydnn"
+leaves the work to NVIDIA's own Python packages, so its test shows only that the advice is right.
 
 ## How to read a row
 
@@ -101,9 +102,3 @@ def pages():
         objects=_assignments(names.OBJECTS.items()),
     ).replace(": \n", ":\n")
     return found
-
-
-if __name__ == "__main__":
-    for path, text in pages().items():
-        path.parent.mkdir(exist_ok=True)
-        path.write_text(text, encoding="utf-8")

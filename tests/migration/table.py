@@ -8,6 +8,7 @@
 - `numpy`: for each form, statements and then the expected value. It may read the form's as `got`.
 - `note`: a remark for the reader. What cydnn lacks comes after "Not yet:". A row that says
   "Needs a GPU." is not run on the reference device, and one that says "Needs two GPUs." only with two.
+  One whose code uses nothing of cydnn says "Outside cydnn."
 """
 
 import csv

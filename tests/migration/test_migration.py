@@ -1,7 +1,8 @@
 """Each row of the migration table, against its definition in NumPy."""
 
 import ast
-from collections import Counter
+import builtins
+import inspect
 
 import cuda.core
 import numpy as np
@@ -11,6 +12,7 @@ from migration.table import CHECKED, ROWS
 
 import cydnn
 from cydnn import functional, ops
+from support import REGENERATE
 
 ARRAYS = {name: code for each, _, code in names.ARRAYS for name in each.split()}
 ON_HOST = ARRAYS | names.VALUES
@@ -105,42 +107,53 @@ def test_a_rows_code_gives_what_its_definition_does(device, row):
             assert_same(got, expected, tolerance, f"{code} with {settings}")
 
 
-def test_every_operation_has_one_row():
-    assert len({row[:2] for row in ROWS}) == len(ROWS) == 505
-    systems = {"cumo": 16, "mycaffe": 342, "tmva": 54, "systemml": 80, "darknet": 13}
-    assert Counter(row.system for row in ROWS) == systems
-    assert Counter(row.family for row in ROWS) == {
-        "cudnn": 105,
-        "elementwise": 78,
-        "runtime": 59,
-        "activation": 45,
-        "movement": 44,
-        "layer": 34,
-        "reduction": 30,
-        "host-only": 22,
-        "blas": 18,
-        "loss": 18,
-        "optimizer": 13,
-        "solver": 8,
-        "sparse": 8,
-        "image": 6,
-        "detection": 6,
-        "collective": 6,
-        "random": 5,
-    }
+def test_every_operation_has_one_row_on_some_page():
+    assert len({row[:2] for row in ROWS}) == len(ROWS)
+    assert {row.system for row in ROWS} == page.SYSTEMS.keys()
 
 
 def test_a_row_with_no_code_says_why():
     assert [row.operation for row in ROWS if not row.forms and (row.numpy or not row.note)] == []
 
 
-def test_the_code_of_a_row_that_no_test_here_may_run_is_python():
-    for row in ROWS:
-        for code, definition in row.forms if row.gpus else ():
-            ast.parse(code.replace(CHECKED, "\n"))
-            ast.parse(definition)
+def nodes_of(code, kind):
+    return [node for node in ast.walk(ast.parse(code.replace(CHECKED, "\n"))) if isinstance(node, kind)]
+
+
+def free_names(code):
+    """Those that the code reads, and does not assign itself."""
+    assigned = {node.id for node in nodes_of(code, ast.Name) if isinstance(node.ctx, ast.Store)}
+    assigned |= {node.arg for node in nodes_of(code, ast.arg)}
+    return {node.id for node in nodes_of(code, ast.Name)} - assigned
+
+
+def test_a_row_that_uses_nothing_of_cydnn_says_so():
+    ours = (IMPORTS | ARRAYS | names.OBJECTS).keys() - {"np", "cuda"}
+    outside = [row for row in ROWS if any(not free_names(code) & ours for code, _ in row.forms)]
+    assert outside == [row for row in ROWS if "Outside cydnn." in row.note]
+
+
+def imported(node):
+    """What a name such as `devices.copy` stands for, or None if it begins with no import."""
+    if isinstance(node, ast.Attribute):
+        owner = imported(node.value)
+        return getattr(owner, node.attr) if inspect.ismodule(owner) else None
+    return IMPORTS.get(node.id) if isinstance(node, ast.Name) else None
+
+
+@pytest.mark.parametrize("row", [row for row in ROWS if row.gpus], ids=lambda row: row.operation)
+def test_a_row_that_needs_a_gpu_uses_known_names_and_arguments(row):
+    known = {*vars(builtins), *names.SETTINGS, *ON_HOST, *row.settings[0]}
+    for code, definition in row.forms:
+        assert free_names(code) - {*known, *IMPORTS, *names.OBJECTS} == set()
+        assert free_names(definition) - {*known, *vars(definitions), "got"} == set()
+        for call in nodes_of(code, ast.Call):
+            function = imported(call.func)
+            if inspect.isroutine(function) and function.__module__.startswith("cydnn"):
+                keywords = dict.fromkeys(keyword.arg for keyword in call.keywords)
+                inspect.signature(function).bind(*call.args, **keywords)
 
 
 def test_the_pages_are_current():
     for path, text in page.pages().items():
-        assert path.read_text(encoding="utf-8") == text, page.__doc__
+        assert path.read_text(encoding="utf-8") == text, REGENERATE

@@ -1,4 +1,4 @@
-"""The public names. In `tests/`, `python -m released.surface` writes their listing and docs/reference.
+"""The public names. `python tests/regenerate.py` writes their listing and docs/reference.
 
 A name is public if it is in the `__all__` of one of `MODULES`, or is a member of such a class and has
 no underscore in front. The flags of the command are public too.
@@ -171,8 +171,13 @@ def _escaped(text):
 
 DOCUMENTED = [module for module in MODULES if module != "cydnn.capi"]  # which docs/functions.md lists
 
+
+def files():
+    """The text of each listing and page, by its path."""
+    listings = {LISTINGS / f"{module}.txt": listing(module) for module in (*MODULES, "command")}
+    return listings | {PAGES / f"{module}.md": page(module) for module in DOCUMENTED}
+
+
 if __name__ == "__main__":
-    for module in (*MODULES, "command"):
-        (LISTINGS / f"{module}.txt").write_text(listing(module))
-    for module in DOCUMENTED:
-        (PAGES / f"{module}.md").write_text(page(module))
+    for path, text in files().items():
+        path.write_text(text, encoding="utf-8")

@@ -5,6 +5,8 @@ import ast
 import pytest
 from released import surface
 
+from support import REGENERATE
+
 LISTED = sorted(path.stem for path in surface.LISTINGS.glob("*.txt"))
 
 
@@ -61,9 +63,9 @@ def test_no_listed_name_is_gone_or_changed(module):
 @pytest.mark.parametrize("module", [*surface.MODULES, "command"])
 def test_every_public_name_is_listed(module):
     names = {entry.name for entry in surface.entries(module)}
-    assert names - surface.listed(module).keys() == set(), surface.__doc__
+    assert names - surface.listed(module).keys() == set(), REGENERATE
 
 
 @pytest.mark.parametrize("module", surface.DOCUMENTED)
 def test_the_reference_is_current(module):
-    assert (surface.PAGES / f"{module}.md").read_text() == surface.page(module), surface.__doc__
+    assert (surface.PAGES / f"{module}.md").read_text() == surface.page(module), REGENERATE

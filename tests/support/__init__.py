@@ -13,6 +13,7 @@ import numpy as np
 import cydnn
 
 ROOT = Path(__file__).resolve().parents[2]
+REGENERATE = "a generated file is out of date; run: python tests/regenerate.py"
 FLOATS = ["float64", "float32", "float16", "bfloat16"]
 
 # The largest error allowed, relative to the largest expected value. float32 may run as TF32.

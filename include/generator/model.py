@@ -1,4 +1,4 @@
-"""What the tables declare. docs/architecture.md gives their grammar."""
+"""What the tables declare. docs/tables.md gives their grammar."""
 
 from __future__ import annotations
 

@@ -3,7 +3,7 @@
 `support.spoiling` makes the calls. It leaves out what cannot be checked: plain-int pointers, the
 extents of a raw variant pack, and the contents of lengths, labels and pointer arrays on the device.
 
-Here they run on the reference device. On a GPU they are a command, in docs/architecture.md,
+Here they run on the reference device. On a GPU they are a command, in docs/testing.md,
 since a kernel that a spoiled call leaves running would hold up every other test.
 """
 

@@ -5,7 +5,8 @@ NVIDIA's libraries when a call first needs them, and CUDA starts with the first 
 """
 
 import importlib
-from typing import TYPE_CHECKING, Any
+from types import ModuleType
+from typing import TYPE_CHECKING
 
 __version__ = "0.1.0"
 _SUBPACKAGES = (
@@ -14,10 +15,23 @@ _SUBPACKAGES = (
 )
 
 if TYPE_CHECKING:
+    from cydnn import blas as blas
+    from cydnn import capi as capi
+    from cydnn import collective as collective
+    from cydnn import detection as detection
+    from cydnn import devices as devices
+    from cydnn import functional as functional
+    from cydnn import graph as graph
+    from cydnn import image as image
+    from cydnn import ops as ops
+    from cydnn import reference as reference
+    from cydnn import solver as solver
+    from cydnn import sparse as sparse
+    from cydnn import typing as typing
     from cydnn._public import *  # noqa: F403
 else:
 
-    def __getattr__(name: str) -> Any:
+    def __getattr__(name: str) -> object:
         if name in _SUBPACKAGES:
             return importlib.import_module(f"cydnn.{name}")
         # `from cydnn import module` asks here first, and must be left to the import system.
@@ -32,7 +46,7 @@ else:
         return [*_load().__all__, *_SUBPACKAGES, "__version__"]
 
 
-def _load() -> Any:
+def _load() -> ModuleType:
     try:
         return importlib.import_module("cydnn._public")
     except ModuleNotFoundError as error:

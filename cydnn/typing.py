@@ -7,11 +7,17 @@ from typing import Any, Literal, Protocol, SupportsIndex, TypeAlias
 
 import numpy.typing
 
-__all__ = ["Array", "Buffer", "DTypeLike", "Format", "IntsLike"]
+__all__ = [
+    *("Array", "Buffer", "DTypeLike", "DeviceLike", "Format", "HostArray", "IntsLike", "StreamLike"),
+    *("ActivationMode", "BatchNormMode", "CTCAlgorithm", "CTCGradientMode", "CTCNormalization"),
+    *("ConvolutionMode", "FoldingDirection", "MathType", "PoolingMode", "RNNAlgorithm", "RNNBias"),
+    *("RNNCell", "RNNDataLayout", "RNNInputMode", "ReduceOp", "SeqDataAxis", "SoftmaxAlgorithm"),
+    *("SoftmaxMode", "TensorFormat", "TensorOp"),
+]
 
 
 class SupportsDLPack(Protocol):
-    """An array of cydnn, PyTorch, CuPy or JAX; or on the reference device, of NumPy."""
+    """An array of cydnn, PyTorch, CuPy or JAX. NumPy's fit too, but calls refuse them."""
 
     def __dlpack_device__(self) -> tuple[Any, int]: ...
 
@@ -23,8 +29,75 @@ class SupportsCudaArrayInterface(Protocol):
     def __cuda_array_interface__(self) -> Mapping[str, Any]: ...
 
 
+class SupportsCudaStream(Protocol):
+    """A stream of cydnn, PyTorch, CuPy, Numba or cuda.core."""
+
+    def __cuda_stream__(self) -> tuple[int, int]: ...
+
+
+class TorchDType(Protocol):
+    """A `torch.dtype`."""
+
+    @property
+    def is_floating_point(self) -> bool: ...
+
+
+class TorchDevice(Protocol):
+    """A `torch.device`."""
+
+    @property
+    def type(self) -> str: ...
+    @property
+    def index(self) -> int | None: ...
+
+
+class NumberedDevice(Protocol):
+    """A device of CuPy, Numba or JAX."""
+
+    @property
+    def id(self) -> int: ...
+
+
+class CoreDevice(Protocol):
+    """A device of cuda.core."""
+
+    @property
+    def device_id(self) -> int: ...
+
+
 Array: TypeAlias = SupportsDLPack | SupportsCudaArrayInterface
 Buffer: TypeAlias = Array | int  # where a descriptor gives the layout, a bare address serves too
-DTypeLike: TypeAlias = numpy.typing.DTypeLike
+DTypeLike: TypeAlias = numpy.typing.DTypeLike | TorchDType
+DeviceLike: TypeAlias = int | str | TorchDevice | NumberedDevice | CoreDevice
 Format: TypeAlias = Literal["NCHW", "NHWC"]
+HostArray: TypeAlias = numpy.ndarray[Any, Any]
 IntsLike: TypeAlias = SupportsIndex | Sequence[SupportsIndex]  # one for each axis, or one for all
+StreamLike: TypeAlias = SupportsCudaStream | int
+
+# The words that the descriptor classes take. Each also takes the C constant that it stands for.
+ActivationMode: TypeAlias = Literal[
+    "relu", "clipped_relu", "elu", "sigmoid", "tanh", "swish", "identity"
+]
+BatchNormMode: TypeAlias = Literal["spatial", "per_activation", "spatial_persistent"]
+CTCAlgorithm: TypeAlias = Literal["deterministic", "non_deterministic"]
+CTCGradientMode: TypeAlias = Literal["zero", "skip"]
+CTCNormalization: TypeAlias = Literal["softmax", "none"]
+ConvolutionMode: TypeAlias = Literal["cross_correlation", "convolution"]
+FoldingDirection: TypeAlias = Literal["fold", "unfold"]
+MathType: TypeAlias = Literal["default", "tensor_op", "allow_conversion", "fma"]
+PoolingMode: TypeAlias = Literal["max", "max_deterministic", "average", "average_exclude_padding"]
+RNNAlgorithm: TypeAlias = Literal[
+    "standard", "persist_static", "persist_static_small_h", "persist_dynamic"
+]
+RNNBias: TypeAlias = Literal["double", "input", "recurrent", "none"]
+RNNCell: TypeAlias = Literal["relu", "tanh", "lstm", "gru"]
+RNNDataLayout: TypeAlias = Literal["seq_major", "batch_major", "packed"]
+RNNInputMode: TypeAlias = Literal["linear", "skip"]
+ReduceOp: TypeAlias = Literal[
+    "add", "avg", "mul", "mul_no_zeros", "norm1", "norm2", "min", "max", "amax"
+]
+SeqDataAxis: TypeAlias = Literal["time", "batch", "beam", "vector"]
+SoftmaxAlgorithm: TypeAlias = Literal["accurate", "fast", "log"]
+SoftmaxMode: TypeAlias = Literal["channel", "instance"]
+TensorFormat: TypeAlias = Literal["NCHW", "NHWC", "NCHW_VECT_C", "NCDHW", "NDHWC"]
+TensorOp: TypeAlias = Literal["add", "mul", "min", "max", "sqrt", "not"]

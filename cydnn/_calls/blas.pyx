@@ -11,7 +11,6 @@ from cydnn.runtime.memory cimport View, dense_bytes, get_layout
 from cydnn.runtime.streams cimport Stream, default_stream, stream_at, to_stream
 
 import numbers
-from typing import Any
 
 import numpy as np
 
@@ -21,6 +20,7 @@ from cydnn._calls.marshal import as_member
 from cydnn.runtime import driver, dtypes
 from cydnn.runtime.errors import ArgumentError, ArgumentTypeError, Error, StateError
 from cydnn.runtime.layouts import Layout
+from cydnn.typing import DeviceLike, StreamLike
 
 ctypedef int (*Getter)(void*, void*) noexcept nogil
 
@@ -42,7 +42,8 @@ cdef class BlasHandle(HandleBase):
     def __cinit__(self):
         self._modes = {}
 
-    def __init__(self, device: Any = None, stream: Any = None, *, sync: bool = True) -> None:
+    def __init__(self, device: DeviceLike | None = None, stream: StreamLike | None = None, *,
+                 sync: bool = True) -> None:
         cdef Stream queue = to_stream(stream, device)
         cdef Owner owner = Owner.__new__(Owner)
         if self.kind is not None:

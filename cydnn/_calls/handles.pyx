@@ -15,6 +15,7 @@ from cydnn._calls.generated import kinds
 from cydnn.runtime import devices, driver, dry_runs, libraries, memory
 from cydnn.runtime.errors import ArgumentError, ArgumentTypeError, CudnnError, StateError
 from cydnn.runtime.scopes import contextmanager
+from cydnn.typing import Buffer, DeviceLike, StreamLike
 
 cdef extern from "<pthread.h>" nogil:
     ctypedef struct pthread_mutexattr_t:
@@ -53,13 +54,16 @@ cdef object raw_calls():
 cdef class HandleBase(Resource):
     """What every call needs of a handle. `cydnn.Handle` adds the operations."""
 
+    _given_stream: StreamLike | None  # the object that `stream` was last set to, unless it was an int
+    _plans: dict[Any, Any]  # the kept plans, which `tuning.kept` fills
+
     def __cinit__(self):
         self.new_lock()
         self._plans, self._captured, self.plan_limit = {}, {}, 1024
         self.scratch, self.token, self.ordered = Workspace(), object(), True
 
-    def __init__(self, device: Any = None, stream: Any = None, *, sync: bool = True,
-                 workspace: Workspace | None = None) -> None:
+    def __init__(self, device: DeviceLike | None = None, stream: StreamLike | None = None, *,
+                 sync: bool = True, workspace: Workspace | None = None) -> None:
         cdef Stream queue = to_stream(stream, device)
         cdef Owner owner = Owner.__new__(Owner)
         if self.kind is not None:
@@ -75,7 +79,7 @@ cdef class HandleBase(Resource):
         self.stream = stream
 
     @classmethod
-    def from_handle(cls, ptr: int, device: Any = None) -> Self:
+    def from_handle(cls, ptr: int, device: DeviceLike | None = None) -> Self:
         """Wrap a `cudnnHandle_t` that C code made on `device`, and still owns."""
         ordinal = devices.resolve(device)
         if ordinal == CPU:
@@ -102,7 +106,7 @@ cdef class HandleBase(Resource):
             self.unlock()
 
     @stream.setter
-    def stream(self, stream: Any) -> None:
+    def stream(self, stream: StreamLike | None) -> None:
         cdef Stream queue = to_stream(stream, self.device)
         with self._locked():
             if self.queue._recording is not None and queue is not self.queue:
@@ -111,6 +115,7 @@ cdef class HandleBase(Resource):
             self._given_stream = None if isinstance(stream, int) else stream
 
     def _move(self, stream: Stream) -> None:
+        """Send later calls to `stream`, with no checks. The caller holds the lock."""
         if self.raw != NULL and (stream is not self.queue or self.shared):
             raw_calls().cudnnSetStream(self, stream.ptr)
         self.queue = stream
@@ -140,7 +145,7 @@ cdef class HandleBase(Resource):
     def _settings(self) -> dict[str, Any]:
         return {"device": self.device, "stream": self.stream, "sync": self.sync}
 
-    def _scratch(self, nbytes: int, workspace: Any = None) -> Any:
+    def _scratch(self, nbytes: int, workspace: Workspace | Buffer | None = None) -> Buffer | None:
         """The workspace for one call, from a `workspace=` argument: None, a `Workspace` or an array.
 
         An array comes back as it is, for the call to check. Lend, and call, with no other between.
@@ -157,7 +162,7 @@ cdef class HandleBase(Resource):
             self._pin(buffer)
         return buffer
 
-    def _pin(self, thing: Any) -> None:
+    def _pin(self, thing: object) -> None:
         """During a capture, keep what the graph points to: with it if it is ours, else with us."""
         if self.queue._recording is not None:
             self.queue._recording._keeps(thing)

@@ -11,19 +11,23 @@ from cydnn.runtime.driver cimport CPU
 from cydnn.runtime.foreign cimport Origin, read
 from cydnn.runtime.launch cimport look
 from cydnn.runtime.memory cimport MAX_RANK, Memory, View, allocate, get_layout
+from cydnn.runtime.stream_numbers cimport LEGACY
 from cydnn.runtime.streams cimport Stream, default_stream, in_capture, stream_at
 
 import sys
 import threading
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from cydnn._calls.generated import kinds
 from cydnn.runtime import copies, devices
 from cydnn.runtime.errors import ArgumentTypeError, Error
 from cydnn.runtime.layouts import Layout
+from cydnn.typing import DeviceLike
+
+if TYPE_CHECKING:
+    from cydnn import Handle
 
 cdef enum:
-    LEGACY = 1
     MAX_LAYOUTS = 1 << 14
 
 cdef object BLAS_HANDLE = kinds.BlasHandle
@@ -150,7 +154,7 @@ cdef (int64_t, int64_t) span(View* view) noexcept:
     return low, high
 
 
-def default_handle(device: Any = None) -> Any:
+def default_handle(device: DeviceLike | None = None) -> Handle:
     """The handle that one-line calls use on this thread and device when they are given none."""
     return default_for(devices.resolve(device))
 

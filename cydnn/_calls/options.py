@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from typing import Any
+from typing import Any, TypeAlias
 
 import numpy as np
 
@@ -10,6 +10,11 @@ from cydnn._calls.generated import types as t
 from cydnn._calls.marshal import CEnum
 from cydnn.runtime.dtypes import as_dtype
 from cydnn.runtime.errors import ArgumentError, ArgumentTypeError
+from cydnn.typing import DTypeLike, MathType, TensorFormat
+
+DataTypeLike: TypeAlias = DTypeLike | t.cudnnDataType_t
+FormatLike: TypeAlias = TensorFormat | t.cudnnTensorFormat_t
+MathTypeLike: TypeAlias = MathType | t.cudnnMathType_t
 
 
 class Option:

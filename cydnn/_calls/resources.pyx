@@ -95,6 +95,9 @@ cdef class Owner:
 cdef class Resource:
     """A cuDNN handle or descriptor."""
 
+    _follows: bool  # whether the compute type was left to follow the tensors
+    _kept: dict[Any, Any] | None  # by key, what `_hold` keeps alive
+
     @classmethod
     def from_handle(cls, ptr: int) -> Self:
         """Wrap one that C code made and still owns. C may change it between our calls."""
@@ -133,11 +136,13 @@ cdef class Resource:
 
     @property
     def _address(self) -> int:
+        """`ptr`, for our own calls, which tell the descriptor when they change it."""
         self.check_open()
         return <size_t> self.raw
 
     @property
     def _kind(self) -> Kind:
+        """The C type that it stands for."""
         return self.kind
 
     @property
@@ -165,7 +170,7 @@ cdef class Resource:
         snapshot = self.current()
         return None if snapshot is None else snapshot.value
 
-    def _hold(self, key: Any, thing: Any) -> None:
+    def _hold(self, key: object, thing: object) -> None:
         """Keep `thing`, or a list of things, alive for as long as the C object may point to it."""
         self.check_open()
         self.hold(key, thing)

@@ -8,7 +8,7 @@ from __future__ import annotations
 import os
 from collections.abc import Callable
 from functools import wraps
-from typing import Any, NamedTuple, ParamSpec, TypeVar
+from typing import Any, NamedTuple, ParamSpec, TypeAlias, TypeVar
 
 import numpy as np
 
@@ -20,10 +20,12 @@ from cydnn.runtime.errors import ArgumentError, ArgumentTypeError, Error, RangeE
 from cydnn.runtime.launch import locate
 from cydnn.runtime.layouts import Layout, as_int
 from cydnn.runtime.streams import Event, Stream
+from cydnn.typing import Buffer, StreamLike
 
 _P = ParamSpec("_P")
 _R = TypeVar("_R")
 _T = TypeVar("_T")
+_Pointer: TypeAlias = Buffer | bytes | bytearray | memoryview  # on the device, or on the host
 
 
 class cudaMemcpyKind(CEnum):
@@ -64,19 +66,19 @@ def _named(function: Callable[_P, _R]) -> Callable[_P, _R]:
     return call
 
 
-def _count(value: Any, name: str, least: int = 0, most: int = (1 << 59) - 1) -> int:
+def _count(value: int, name: str, least: int = 0, most: int = (1 << 59) - 1) -> int:
     if not least <= as_int(value, name) <= most:
         raise RangeError(f"{name} must be from {least} to {most}, not {value}")
     return int(value)
 
 
-def _of_type(value: Any, cls: type[_T], name: str) -> _T:
+def _of_type(value: object, cls: type[_T], name: str) -> _T:
     if not isinstance(value, cls):
         raise ArgumentTypeError(f"{name}: expected a cydnn.{cls.__name__}, not {type(value).__name__}")
     return value
 
 
-def _stream_for(stream: Any, *buffers: Any) -> Stream:
+def _stream_for(stream: StreamLike | None, *buffers: object) -> Stream:
     """The stream given; or for None and 0, the default stream of the buffers' device."""
     if stream is not None and not (isinstance(stream, int) and stream == 0):
         return Stream.from_handle(stream)
@@ -91,10 +93,11 @@ def cudaMalloc(size: int) -> DeviceArray:
 
 
 @_named
-def cudaFree(devPtr: Any) -> None:
+def cudaFree(devPtr: DeviceArray | int | None) -> None:
     """Free the memory after the work already enqueued. Dropping the array does the same."""
     if devPtr is not None and not (type(devPtr) is int and devPtr == 0):
-        if _of_type(devPtr, DeviceArray, "devPtr").closed:
+        devPtr = _of_type(devPtr, DeviceArray, "devPtr")
+        if devPtr.closed:
             raise StateError("devPtr: the memory has been freed already")
         if not devPtr._begins_its_memory:
             raise ArgumentError("devPtr: it points into an allocation, and not to its start")
@@ -111,7 +114,9 @@ def cudaFreeHost(ptr: np.ndarray[Any, Any] | None) -> None:
     """Nothing: page-locked memory goes with the last array that refers to it."""
 
 
-def _copy(dst: Any, src: Any, count: int, kind: int, stream: Any, blocking: bool) -> None:
+def _copy(
+    dst: _Pointer, src: _Pointer, count: int, kind: int, stream: StreamLike | None, blocking: bool
+) -> None:
     check_member("kind", as_int(kind, "kind"), cudaMemcpyKind)
     for name, buffer, on_device in ("dst", dst, kind & 1), ("src", src, kind & 2):
         on_host = blocks.host_view(buffer) is not None
@@ -127,18 +132,20 @@ def _copy(dst: Any, src: Any, count: int, kind: int, stream: Any, blocking: bool
 
 
 @_named
-def cudaMemcpy(dst: Any, src: Any, count: int, kind: int) -> None:
+def cudaMemcpy(dst: _Pointer, src: _Pointer, count: int, kind: int) -> None:
     """Copy `count` bytes, and wait until that is done."""
     _copy(dst, src, count, kind, None, True)
 
 
 @_named
-def cudaMemcpyAsync(dst: Any, src: Any, count: int, kind: int, stream: Any = None) -> None:
+def cudaMemcpyAsync(
+    dst: _Pointer, src: _Pointer, count: int, kind: int, stream: StreamLike | None = None
+) -> None:
     """Enqueue a copy of `count` bytes. The arrays are kept alive until it is done."""
     _copy(dst, src, count, kind, stream, False)
 
 
-def _set(devPtr: Any, value: int, count: int, stream: Any) -> None:
+def _set(devPtr: Buffer, value: int, count: int, stream: StreamLike | None) -> None:
     if blocks.host_view(devPtr) is not None:
         raise ArgumentTypeError("devPtr: expected an array on the device, not one on the host")
     byte = _count(value, "value", -(1 << 31), (1 << 32) - 1) & 0xFF
@@ -146,13 +153,13 @@ def _set(devPtr: Any, value: int, count: int, stream: Any) -> None:
 
 
 @_named
-def cudaMemset(devPtr: Any, value: int, count: int) -> None:
+def cudaMemset(devPtr: Buffer, value: int, count: int) -> None:
     """Set each of `count` bytes to the low byte of `value`, on the default stream."""
     _set(devPtr, value, count, None)
 
 
 @_named
-def cudaMemsetAsync(devPtr: Any, value: int, count: int, stream: Any = None) -> None:
+def cudaMemsetAsync(devPtr: Buffer, value: int, count: int, stream: StreamLike | None = None) -> None:
     """Set each of `count` bytes to the low byte of `value`."""
     _set(devPtr, value, count, stream)
 
@@ -219,13 +226,13 @@ def cudaStreamDestroy(stream: Stream) -> None:
 
 
 @_named
-def cudaStreamSynchronize(stream: Any) -> None:
+def cudaStreamSynchronize(stream: StreamLike | None) -> None:
     """Wait until all work on a stream is done."""
     _stream_for(stream).synchronize()
 
 
 @_named
-def cudaStreamWaitEvent(stream: Any, event: Event, flags: int = 0) -> None:
+def cudaStreamWaitEvent(stream: StreamLike | None, event: Event, flags: int = 0) -> None:
     """Make later work on a stream wait for an event."""
     _count(flags, "flags", most=0)
     _stream_for(stream).wait(_of_type(event, Event, "event"))
@@ -249,7 +256,7 @@ def cudaEventDestroy(event: Event) -> None:
 
 
 @_named
-def cudaEventRecord(event: Event, stream: Any = None) -> None:
+def cudaEventRecord(event: Event, stream: StreamLike | None = None) -> None:
     """Place an event after all that is now on a stream."""
     _of_type(event, Event, "event").record(stream)
 
@@ -272,7 +279,7 @@ def cudaEventElapsedTime(start: Event, end: Event) -> float:
     return 1000 * _of_type(end, Event, "end").seconds_since(start)
 
 
-def _check_span(name: str, buffer: Any, nbytes: int) -> None:
+def _check_span(name: str, buffer: _Pointer, nbytes: int) -> None:
     """Refuse a short array before the host is asked for that much. A plain int is unchecked."""
     if type(buffer) is not int:
         host = blocks.host_view(buffer)
@@ -282,7 +289,7 @@ def _check_span(name: str, buffer: Any, nbytes: int) -> None:
 
 
 def _copy_columns(
-    rows: int, cols: int, elemSize: int, src: Any, lds: int, dst: Any, ldd: int, kind: int
+    rows: int, cols: int, elemSize: int, src: _Pointer, lds: int, dst: _Pointer, ldd: int, kind: int
 ) -> None:
     """Copy a column-major matrix between the host and the device, and leave the gaps as they are."""
     rows, cols = _count(rows, "the number of rows"), _count(cols, "the number of columns")
@@ -306,24 +313,30 @@ def _copy_columns(
 
 
 @_named
-def cublasSetVector(n: int, elemSize: int, x: Any, incx: int, devicePtr: Any, incy: int) -> None:
+def cublasSetVector(
+    n: int, elemSize: int, x: _Pointer, incx: int, devicePtr: Buffer, incy: int
+) -> None:
     """Copy `n` elements to the device, from every `incx`-th to every `incy`-th."""
     _copy_columns(1, n, elemSize, x, incx, devicePtr, incy, cudaMemcpyHostToDevice)
 
 
 @_named
-def cublasGetVector(n: int, elemSize: int, x: Any, incx: int, y: Any, incy: int) -> None:
+def cublasGetVector(n: int, elemSize: int, x: _Pointer, incx: int, y: _Pointer, incy: int) -> None:
     """Copy `n` elements to the host, from every `incx`-th to every `incy`-th."""
     _copy_columns(1, n, elemSize, x, incx, y, incy, cudaMemcpyDeviceToHost)
 
 
 @_named
-def cublasSetMatrix(rows: int, cols: int, elemSize: int, A: Any, lda: int, B: Any, ldb: int) -> None:
+def cublasSetMatrix(
+    rows: int, cols: int, elemSize: int, A: _Pointer, lda: int, B: _Pointer, ldb: int
+) -> None:
     """Copy the column-major matrix `A` on the host to `B` on the device."""
     _copy_columns(rows, cols, elemSize, A, lda, B, ldb, cudaMemcpyHostToDevice)
 
 
 @_named
-def cublasGetMatrix(rows: int, cols: int, elemSize: int, A: Any, lda: int, B: Any, ldb: int) -> None:
+def cublasGetMatrix(
+    rows: int, cols: int, elemSize: int, A: _Pointer, lda: int, B: _Pointer, ldb: int
+) -> None:
     """Copy the column-major matrix `A` on the device to `B` on the host."""
     _copy_columns(rows, cols, elemSize, A, lda, B, ldb, cudaMemcpyDeviceToHost)

@@ -3,11 +3,9 @@
 from collections.abc import Callable
 from typing import Any
 
-from cydnn._calls.generated import kinds
+from cydnn._calls.generated.classes import *  # noqa: F403
 from cydnn._calls.generated.cudnn import *  # noqa: F403
 from cydnn.runtime.layouts import as_int
-
-globals().update({name: kind.cls for name, kind in kinds.BY_C_NAME.items()})
 
 cudnnCallback_t = Callable[[int, Any, Any, str], None]
 cudnnRuntimeTag_t = type(None)  # C callers pass NULL

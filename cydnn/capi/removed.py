@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable
 from contextlib import suppress
-from typing import Any, NoReturn
+from typing import TYPE_CHECKING, Any, NoReturn, cast
 
 from cydnn._calls.failures import not_supported
 from cydnn._calls.families.common import check_member
@@ -14,6 +14,9 @@ from cydnn._calls.marshal import CEnum
 from cydnn.runtime.errors import ArgumentTypeError, Error, NotSupportedError
 from cydnn.runtime.layouts import as_int
 from cydnn.runtime.workspace import as_limit
+
+if TYPE_CHECKING:
+    from cydnn import ConvolutionDescriptor, FilterDescriptor, Handle, TensorDescriptor
 
 
 class cudnnConvolutionFwdPreference_t(CEnum):
@@ -42,53 +45,59 @@ _PREFERENCES = {
 
 
 def cudnnGetConvolutionForwardAlgorithm(
-    handle: Any,
-    xDesc: Any,
-    wDesc: Any,
-    convDesc: Any,
-    yDesc: Any,
+    handle: Handle,
+    xDesc: TensorDescriptor,
+    wDesc: FilterDescriptor,
+    convDesc: ConvolutionDescriptor,
+    yDesc: TensorDescriptor,
     preference: int,
     memoryLimitInBytes: int,
 ) -> t.cudnnConvolutionFwdAlgo_t:
     """The first algorithm of the `_v7` call that meets `preference`."""
-    return _first(FORWARD, (handle, xDesc, wDesc, convDesc, yDesc), preference, memoryLimitInBytes)
+    query = handle, xDesc, wDesc, convDesc, yDesc
+    return cast(t.cudnnConvolutionFwdAlgo_t, _first(FORWARD, query, preference, memoryLimitInBytes))
 
 
 def cudnnGetConvolutionBackwardDataAlgorithm(
-    handle: Any,
-    wDesc: Any,
-    dyDesc: Any,
-    convDesc: Any,
-    dxDesc: Any,
+    handle: Handle,
+    wDesc: FilterDescriptor,
+    dyDesc: TensorDescriptor,
+    convDesc: ConvolutionDescriptor,
+    dxDesc: TensorDescriptor,
     preference: int,
     memoryLimitInBytes: int,
 ) -> t.cudnnConvolutionBwdDataAlgo_t:
     """The first algorithm of the `_v7` call that meets `preference`."""
     query = handle, wDesc, dyDesc, convDesc, dxDesc
-    return _first(BACKWARD_DATA, query, preference, memoryLimitInBytes)
+    return cast(
+        t.cudnnConvolutionBwdDataAlgo_t, _first(BACKWARD_DATA, query, preference, memoryLimitInBytes)
+    )
 
 
 def cudnnGetConvolutionBackwardFilterAlgorithm(
-    handle: Any,
-    xDesc: Any,
-    dyDesc: Any,
-    convDesc: Any,
-    dwDesc: Any,
+    handle: Handle,
+    xDesc: TensorDescriptor,
+    dyDesc: TensorDescriptor,
+    convDesc: ConvolutionDescriptor,
+    dwDesc: FilterDescriptor,
     preference: int,
     memoryLimitInBytes: int,
 ) -> t.cudnnConvolutionBwdFilterAlgo_t:
     """The first algorithm of the `_v7` call that meets `preference`."""
     query = handle, xDesc, dyDesc, convDesc, dwDesc
-    return _first(BACKWARD_FILTER, query, preference, memoryLimitInBytes)
+    return cast(
+        t.cudnnConvolutionBwdFilterAlgo_t,
+        _first(BACKWARD_FILTER, query, preference, memoryLimitInBytes),
+    )
 
 
-def _first(direction: Direction, query: tuple[Any, ...], preference: int, given_limit: int) -> Any:
+def _first(direction: Direction, query: tuple[Any, ...], preference: int, given_limit: int) -> int:
     try:
         if isinstance(preference, CEnum) and not isinstance(preference, _PREFERENCES[direction]):
             raise ArgumentTypeError(f"preference: {preference!r} is another direction's")
         check_member("preference", as_int(preference, "preference"), _PREFERENCES[direction])
         limit = (0, None, as_limit(given_limit, "memoryLimitInBytes"))[preference]
-        offered = [row.algo for row in direction.heuristic(*query, 32) if not row.status]
+        offered: list[int] = [row.algo for row in direction.heuristic(*query, 32) if not row.status]
         # The caller keeps its own math type, so each is sized under that, and not under its row's.
         for algo in dict.fromkeys([*offered, *list(direction.algorithms)[:-1]]):
             with suppress(NotSupportedError):
@@ -147,7 +156,7 @@ REPLACEMENTS = {
 def _tombstone(name: str, replacement: str, version: int) -> Callable[..., NoReturn]:
     message = f"{name} was removed in cuDNN {version}; use {replacement}"
 
-    def removed(*args: Any, **kwargs: Any) -> NoReturn:
+    def removed(*args: object, **kwargs: object) -> NoReturn:
         raise not_supported(message)
 
     removed.__name__ = removed.__qualname__ = name

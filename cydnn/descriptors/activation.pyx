@@ -2,7 +2,7 @@
 
 from cydnn._calls.resources cimport Resource
 
-from typing import Any, Self
+from typing import TYPE_CHECKING, Any, Self
 
 from cydnn._calls.families.activation import MODE, Activation
 from cydnn._calls.generated.activation import (
@@ -10,6 +10,10 @@ from cydnn._calls.generated.activation import (
     cudnnSetActivationDescriptorSwishBeta)
 from cydnn._calls.generated.types import cudnnActivationMode_t
 from cydnn.descriptors.tensor import TensorDescriptor
+from cydnn.typing import ActivationMode, Buffer
+
+if TYPE_CHECKING:
+    from cydnn import Handle
 
 
 cdef class ActivationDescriptor(Resource):
@@ -27,12 +31,12 @@ cdef class ActivationDescriptor(Resource):
     ReLUs take NaN for 0. y may be the memory of x, and dx that of dy.
     """
 
-    def __init__(self, mode: Any = "relu", coef: float | None = None, *, swish_beta: float = 1.0,
-                 propagate_nan: bool = True) -> None:
+    def __init__(self, mode: ActivationMode | cudnnActivationMode_t = "relu", coef: float | None = None,
+                 *, swish_beta: float = 1.0, propagate_nan: bool = True) -> None:
         self._create(Activation.of(mode, coef, swish_beta, propagate_nan))
 
-    def set(self, mode: Any = "relu", coef: float | None = None, *, swish_beta: float = 1.0,
-            propagate_nan: bool = True) -> Self:
+    def set(self, mode: ActivationMode | cudnnActivationMode_t = "relu", coef: float | None = None, *,
+            swish_beta: float = 1.0, propagate_nan: bool = True) -> Self:
         """Describe another activation."""
         Activation.of(mode, coef, swish_beta, propagate_nan).write(self)
         return self
@@ -61,14 +65,14 @@ cdef class ActivationDescriptor(Resource):
         return {"mode": MODE.word(self.mode), "coef": self.coef, "swish_beta": self.swish_beta,
                 "propagate_nan": self.propagate_nan}
 
-    def forward(self, handle: Any, x_desc: TensorDescriptor, x: Any, y_desc: TensorDescriptor, y: Any,
-                *, alpha: float = 1.0, beta: float = 0.0) -> None:
+    def forward(self, handle: Handle, x_desc: TensorDescriptor, x: Buffer, y_desc: TensorDescriptor,
+                y: Buffer, *, alpha: float = 1.0, beta: float = 0.0) -> None:
         """y = alpha * f(x) + beta * y."""
         cudnnActivationForward(handle, self, alpha, x_desc, x, beta, y_desc, y)
 
-    def backward(self, handle: Any, y_desc: TensorDescriptor, y: Any, dy_desc: TensorDescriptor,
-                 dy: Any, x_desc: TensorDescriptor, x: Any, dx_desc: TensorDescriptor, dx: Any, *,
-                 alpha: float = 1.0, beta: float = 0.0) -> None:
+    def backward(self, handle: Handle, y_desc: TensorDescriptor, y: Buffer, dy_desc: TensorDescriptor,
+                 dy: Buffer, x_desc: TensorDescriptor, x: Buffer, dx_desc: TensorDescriptor, dx: Buffer,
+                 *, alpha: float = 1.0, beta: float = 0.0) -> None:
         """dx = alpha * f'(x) * dy + beta * dx, where y = f(x)."""
         cudnnActivationBackward(
             handle, self, alpha, y_desc, y, dy_desc, dy, x_desc, x, beta, dx_desc, dx)

@@ -2,14 +2,13 @@
 
 from __future__ import annotations
 
-from typing import Any
-
 from cydnn.runtime.arrays import DeviceArray
 from cydnn.runtime.errors import Error
 from cydnn.runtime.launch import locate
+from cydnn.typing import Buffer
 
 
-def same_memory(a: Any, b: Any) -> bool:
+def same_memory(a: Buffer | None, b: Buffer | None) -> bool:
     """Whether two arrays on a device, or plain addresses, start at one place. None is nowhere."""
     try:
         return a is not None and b is not None and _address(a) == _address(b)
@@ -17,7 +16,7 @@ def same_memory(a: Any, b: Any) -> bool:
         return False  # the call that takes it names what is wrong
 
 
-def _address(array: Any) -> int:
+def _address(array: Buffer) -> int:
     if type(array) is DeviceArray:
         return array.ptr
     return array if type(array) is int else locate(array)[0]

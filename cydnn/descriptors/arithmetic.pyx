@@ -2,7 +2,7 @@
 
 from cydnn._calls.resources cimport Resource
 
-from typing import Any, Self
+from typing import TYPE_CHECKING, Any, Self
 
 import numpy as np
 
@@ -15,12 +15,16 @@ from cydnn._calls.generated.arithmetic import (
 from cydnn._calls.generated.transform import cudnnTransformTensor
 from cydnn._calls.generated.types import (
     cudnnOpTensorOp_t, cudnnReduceTensorIndices_t, cudnnReduceTensorOp_t)
-from cydnn._calls.options import DATA_TYPE, as_data_type
+from cydnn._calls.options import DATA_TYPE, DataTypeLike, as_data_type
 from cydnn.descriptors.tensor import TensorDescriptor
 from cydnn.runtime.dtypes import as_dtype
 from cydnn.runtime.errors import ArgumentError, ArgumentTypeError
 from cydnn.runtime.launch import locate
 from cydnn.runtime.layouts import as_ints
+from cydnn.typing import Buffer, IntsLike, ReduceOp, TensorOp
+
+if TYPE_CHECKING:
+    from cydnn import Handle, Workspace
 
 cdef tuple INDEX_TYPES = ("int32", "uint32", "uint8")
 cdef tuple UNARY = (OPERATION.member("sqrt"), OPERATION.member("not"))
@@ -31,15 +35,15 @@ cdef tuple PLAIN = tuple(map(REDUCTION.member, ("add", "avg", "mul", "min", "max
 class ArithmeticOperations:
     """Methods of `Handle`."""
 
-    def set_tensor(self, y_desc: TensorDescriptor, y: Any, value: float) -> None:
+    def set_tensor(self, y_desc: TensorDescriptor, y: Buffer, value: float) -> None:
         """Set every element of y to `value`."""
         cudnnSetTensor(self, y_desc, y, value)
 
-    def scale_tensor(self, y_desc: TensorDescriptor, y: Any, alpha: float) -> None:
+    def scale_tensor(self, y_desc: TensorDescriptor, y: Buffer, alpha: float) -> None:
         """y = alpha * y."""
         cudnnScaleTensor(self, y_desc, y, alpha)
 
-    def add_tensor(self, a_desc: TensorDescriptor, a: Any, c_desc: TensorDescriptor, c: Any, *,
+    def add_tensor(self, a_desc: TensorDescriptor, a: Buffer, c_desc: TensorDescriptor, c: Buffer, *,
                    alpha: float = 1.0, beta: float = 1.0) -> None:
         """c = alpha * a + beta * c, where a is repeated along its axes of size 1, as a bias is.
 
@@ -60,7 +64,7 @@ cdef class ArithmeticDescriptor(Resource):
     def propagate_nan(self) -> bool:
         return bool(self.contents.nan_option)
 
-    def _write(self, contents: Any, op: Any, compute_type: Any, propagate_nan: bool,
+    def _write(self, contents: Any, op: Any, compute_type: DataTypeLike | None, propagate_nan: bool,
                *rest: Any) -> Self:
         data_type = as_data_type("float32" if compute_type is None else compute_type)
         settings = contents(op, data_type, nan_option(propagate_nan), *rest)
@@ -82,12 +86,13 @@ cdef class OpTensorDescriptor(ArithmeticDescriptor):
     `propagate_nan`, min and max prefer a number to NaN.
     """
 
-    def __init__(self, op: Any = "add", compute_type: Any = None, *,
-                 propagate_nan: bool = True) -> None:
+    def __init__(self, op: TensorOp | cudnnOpTensorOp_t = "add",
+                 compute_type: DataTypeLike | None = None, *, propagate_nan: bool = True) -> None:
         self._create()
         OpTensorDescriptor.set(self, op, compute_type, propagate_nan=propagate_nan)
 
-    def set(self, op: Any = "add", compute_type: Any = None, *, propagate_nan: bool = True) -> Self:
+    def set(self, op: TensorOp | cudnnOpTensorOp_t = "add", compute_type: DataTypeLike | None = None, *,
+            propagate_nan: bool = True) -> Self:
         """Describe another operation."""
         return self._write(OpTensor, OPERATION.member(op), compute_type, propagate_nan)
 
@@ -98,9 +103,9 @@ cdef class OpTensorDescriptor(ArithmeticDescriptor):
     def _settings(self) -> dict[str, Any]:
         return {"op": OPERATION.word(self.op), **ArithmeticDescriptor._settings(self)}
 
-    def forward(self, handle: Any, a_desc: TensorDescriptor, a: Any, b_desc: TensorDescriptor | None,
-                b: Any, c_desc: TensorDescriptor, c: Any, *, alpha1: float = 1.0, alpha2: float = 1.0,
-                beta: float = 0.0) -> None:
+    def forward(self, handle: Handle, a_desc: TensorDescriptor, a: Buffer,
+                b_desc: TensorDescriptor | None, b: Buffer | None, c_desc: TensorDescriptor, c: Buffer,
+                *, alpha1: float = 1.0, alpha2: float = 1.0, beta: float = 0.0) -> None:
         """c = op(alpha1 * a, alpha2 * b) + beta * c, where b is repeated along its axes of size 1.
 
         c may be the memory of a. For "sqrt" and "not", `b_desc` and `b` may be None.
@@ -119,12 +124,14 @@ cdef class ReduceTensorDescriptor(ArithmeticDescriptor):
     float64 for float64 tensors and else in float32.
     """
 
-    def __init__(self, op: Any = "add", compute_type: Any = None, *, propagate_nan: bool = True,
+    def __init__(self, op: ReduceOp | cudnnReduceTensorOp_t = "add",
+                 compute_type: DataTypeLike | None = None, *, propagate_nan: bool = True,
                  indices: bool = False) -> None:
         self._create()
         ReduceTensorDescriptor.set(self, op, compute_type, propagate_nan=propagate_nan, indices=indices)
 
-    def set(self, op: Any = "add", compute_type: Any = None, *, propagate_nan: bool = True,
+    def set(self, op: ReduceOp | cudnnReduceTensorOp_t = "add",
+            compute_type: DataTypeLike | None = None, *, propagate_nan: bool = True,
             indices: bool = False) -> Self:
         """Describe another reduction."""
         member = REDUCTION.member(op)
@@ -146,7 +153,8 @@ cdef class ReduceTensorDescriptor(ArithmeticDescriptor):
         shared = ArithmeticDescriptor._settings(self)
         return {"op": REDUCTION.word(self.op), **shared, "indices": self.indices}
 
-    def output_descriptor(self, a_desc: TensorDescriptor, axis: Any = None) -> TensorDescriptor:
+    def output_descriptor(self, a_desc: TensorDescriptor,
+                          axis: IntsLike | None = None) -> TensorDescriptor:
         """The descriptor of a reduction over one axis, several or all, with a's type and format."""
         a = kinds.Tensor.contents_of(a_desc, "a_desc")
         rank = len(a.shape)
@@ -156,16 +164,17 @@ cdef class ReduceTensorDescriptor(ArithmeticDescriptor):
         shape = [1 if n in axes or n - rank in axes else a.shape[n] for n in range(rank)]
         return TensorDescriptor(shape, a.data_type, a.nearest_format)
 
-    def workspace_size(self, handle: Any, a_desc: TensorDescriptor, c_desc: TensorDescriptor) -> int:
+    def workspace_size(self, handle: Handle, a_desc: TensorDescriptor, c_desc: TensorDescriptor) -> int:
         """The bytes of workspace that `forward` needs."""
         return cudnnGetReductionWorkspaceSize(handle, self, a_desc, c_desc)
 
-    def indices_size(self, handle: Any, a_desc: TensorDescriptor, c_desc: TensorDescriptor) -> int:
+    def indices_size(self, handle: Handle, a_desc: TensorDescriptor, c_desc: TensorDescriptor) -> int:
         """The bytes that the indices take."""
         return cudnnGetReductionIndicesSize(handle, self, a_desc, c_desc)
 
-    def forward(self, handle: Any, a_desc: TensorDescriptor, a: Any, c_desc: TensorDescriptor, c: Any,
-                *, indices: Any = None, workspace: Any = None, alpha: float = 1.0,
+    def forward(self, handle: Handle, a_desc: TensorDescriptor, a: Buffer, c_desc: TensorDescriptor,
+                c: Buffer, *, indices: Buffer | None = None,
+                workspace: Workspace | Buffer | None = None, alpha: float = 1.0,
                 beta: float = 0.0) -> None:
         """c = alpha * op(a) + beta * c.
 

@@ -5,7 +5,8 @@ cimport cython
 from cydnn._calls.resources cimport Resource
 
 import numbers
-from typing import Any, Self
+from collections.abc import Sequence
+from typing import TYPE_CHECKING, Any, Literal, Self
 
 import numpy as np
 
@@ -16,12 +17,16 @@ from cydnn._calls.generated import cudnn as c
 from cydnn._calls.generated import kinds
 from cydnn._calls.generated.types import cudnnMathType_t
 from cydnn._calls.manual.handle import as_handle
-from cydnn._calls.options import DATA_TYPE, MATH_TYPE, as_data_type
+from cydnn._calls.options import DATA_TYPE, MATH_TYPE, DataTypeLike, MathTypeLike, as_data_type
 from cydnn.descriptors.seq_data import SeqDataDescriptor
 from cydnn.runtime.arrays import DeviceArray, array_at, empty, zeros
 from cydnn.runtime.errors import ArgumentError, ArgumentTypeError, Error, StateError
 from cydnn.runtime.launch import locate
 from cydnn.runtime.layouts import as_int, as_ints
+from cydnn.typing import Array, Buffer, IntsLike
+
+if TYPE_CHECKING:
+    from cydnn import DropoutDescriptor, Handle, Workspace
 
 
 @cython.final
@@ -32,6 +37,7 @@ cdef class AttnReserve:
     cdef object descriptor, sizes
     cdef tuple problem, window
     cdef bint has_data_gradients
+    buffer: DeviceArray | Any
 
 
 cdef class AttnDescriptor(Resource):
@@ -52,11 +58,13 @@ cdef class AttnDescriptor(Resource):
     before the residuals. With no heads, the descriptor is not set.
     """
 
-    def __init__(self, heads: int | None = None, input_sizes: Any = None, projection_sizes: Any = None,
-                 *, max_length: Any = None, max_batch: Any = None, max_beams: int = 1,
-                 scale: float | None = None, bias: bool = False, dtype: Any = "float32",
-                 compute_type: Any = None, math_type: Any = "default", attn_dropout: Any = None,
-                 post_dropout: Any = None) -> None:
+    def __init__(self, heads: int | None = None, input_sizes: IntsLike | None = None,
+                 projection_sizes: IntsLike | None = None, *, max_length: IntsLike | None = None,
+                 max_batch: int | None = None, max_beams: int = 1, scale: float | None = None,
+                 bias: bool = False, dtype: DataTypeLike = "float32",
+                 compute_type: DataTypeLike | None = None, math_type: MathTypeLike = "default",
+                 attn_dropout: DropoutDescriptor | None = None,
+                 post_dropout: DropoutDescriptor | None = None) -> None:
         self._create()
         if heads is not None:
             AttnDescriptor.set(
@@ -64,10 +72,12 @@ cdef class AttnDescriptor(Resource):
                 max_beams=max_beams, scale=scale, bias=bias, dtype=dtype, compute_type=compute_type,
                 math_type=math_type, attn_dropout=attn_dropout, post_dropout=post_dropout)
 
-    def set(self, heads: int, input_sizes: Any, projection_sizes: Any = None, *, max_length: Any,
-            max_batch: int, max_beams: int = 1, scale: float | None = None,
-            bias: bool = False, dtype: Any = "float32", compute_type: Any = None,
-            math_type: Any = "default", attn_dropout: Any = None, post_dropout: Any = None) -> Self:
+    def set(self, heads: int, input_sizes: IntsLike, projection_sizes: IntsLike | None = None, *,
+            max_length: IntsLike, max_batch: int, max_beams: int = 1, scale: float | None = None,
+            bias: bool = False, dtype: DataTypeLike = "float32",
+            compute_type: DataTypeLike | None = None, math_type: MathTypeLike = "default",
+            attn_dropout: DropoutDescriptor | None = None,
+            post_dropout: DropoutDescriptor | None = None) -> Self:
         """Describe another attention."""
         heads, inputs = as_int(heads, "heads"), counted(input_sizes, "input_sizes", 3)
         if projection_sizes is None:
@@ -145,11 +155,11 @@ cdef class AttnDescriptor(Resource):
         return self.contents.math_type
 
     @property
-    def attn_dropout(self) -> Any:
+    def attn_dropout(self) -> DropoutDescriptor | None:
         return c.cudnnGetAttnDescriptor(self).attnDropoutDesc
 
     @property
-    def post_dropout(self) -> Any:
+    def post_dropout(self) -> DropoutDescriptor | None:
         return c.cudnnGetAttnDescriptor(self).postDropoutDesc
 
     def _settings(self) -> dict[str, Any]:
@@ -173,24 +183,24 @@ cdef class AttnDescriptor(Resource):
         """The descriptor of the output, with the queries' lengths and order of axes."""
         return SeqDataDescriptor(self.output_shape(q_desc), self.dtype, q_desc.lengths, q_desc.axes)
 
-    def weights_size(self, handle: Any) -> int:
+    def weights_size(self, handle: Handle) -> int:
         """The bytes of all weights and biases."""
         return c.cudnnGetMultiHeadAttnBuffers(handle, self).weightSizeInBytes
 
-    def workspace_size(self, handle: Any, *, training: bool = False) -> int:
+    def workspace_size(self, handle: Handle, *, training: bool = False) -> int:
         """The bytes of workspace for any problem within the limits."""
         return sizes_for(handle, self, training).workSpaceSizeInBytes
 
-    def reserve_size(self, handle: Any) -> int:
+    def reserve_size(self, handle: Handle) -> int:
         """The bytes of reserve space for training on any problem within the limits."""
         return c.cudnnGetMultiHeadAttnBuffers(handle, self).reserveSpaceSizeInBytes
 
-    def zero_weights(self, handle: Any) -> DeviceArray:
+    def zero_weights(self, handle: Handle) -> DeviceArray:
         """A flat array of zeros, for the weights or for their gradient."""
         dtype = self.dtype
         return zeros(self.weights_size(handle) // dtype.itemsize, dtype, stream=handle.stream)
 
-    def weight_views(self, handle: Any, weights: Any) -> dict[str, DeviceArray]:
+    def weight_views(self, handle: Handle, weights: Array) -> dict[str, DeviceArray]:
         """A view of each weight that exists, in the array of the weights or of their gradient.
 
         "q_weight", "k_weight", "v_weight" and "o_weight" are (heads, out, in). "q_bias", "k_bias" and
@@ -207,11 +217,12 @@ cdef class AttnDescriptor(Resource):
                 views[name] = array_at(address, as_named(name, described.contents.layout), device, flat)
         return views
 
-    def forward(self, handle: Any, q_desc: SeqDataDescriptor, q: Any, k_desc: SeqDataDescriptor, k: Any,
-                v_desc: SeqDataDescriptor, v: Any, out_desc: SeqDataDescriptor, out: Any,
-                weights: Any = None, *, residuals: Any = None, window: Any = None,
-                step: int | None = None, training: bool = False, reserve: Any = None,
-                workspace: Any = None) -> AttnReserve | None:
+    def forward(self, handle: Handle, q_desc: SeqDataDescriptor, q: Buffer, k_desc: SeqDataDescriptor,
+                k: Buffer, v_desc: SeqDataDescriptor, v: Buffer, out_desc: SeqDataDescriptor,
+                out: Buffer, weights: Buffer | None = None, *, residuals: Buffer | None = None,
+                window: Literal["causal"] | Sequence[IntsLike] | None = None, step: int | None = None,
+                training: bool = False, reserve: Buffer | None = None,
+                workspace: Workspace | Buffer | None = None) -> AttnReserve | None:
         """Compute `out`: all of it, or in inference only the time `step`.
 
         Each query sees all keys by default. With `window="causal"`, query t sees keys 0 to t. With
@@ -244,10 +255,11 @@ cdef class AttnDescriptor(Resource):
         kept.problem, kept.window = problem, (low, high)
         return kept
 
-    def backward_data(self, handle: Any, dout_desc: SeqDataDescriptor, dout: Any,
-                      q_desc: SeqDataDescriptor, q: Any, dq: Any, k_desc: SeqDataDescriptor, k: Any,
-                      dk: Any, v_desc: SeqDataDescriptor, v: Any, dv: Any, weights: Any,
-                      reserve: AttnReserve | None, *, workspace: Any = None) -> None:
+    def backward_data(self, handle: Handle, dout_desc: SeqDataDescriptor, dout: Buffer,
+                      q_desc: SeqDataDescriptor, q: Buffer, dq: Buffer, k_desc: SeqDataDescriptor,
+                      k: Buffer, dk: Buffer, v_desc: SeqDataDescriptor, v: Buffer, dv: Buffer,
+                      weights: Buffer | None, reserve: AttnReserve | None, *,
+                      workspace: Workspace | Buffer | None = None) -> None:
         """dq, dk and dv = the gradients of sum(out * dout). That of the residuals is `dout` itself."""
         cdef AttnReserve kept = matching(
             reserve, describe(self, "backward_data", q_desc, k_desc, v_desc, dout_desc))
@@ -260,11 +272,11 @@ cdef class AttnDescriptor(Resource):
                 reserve_size, kept.buffer)
         kept.has_data_gradients = True
 
-    def backward_weights(self, handle: Any, dout_desc: SeqDataDescriptor, dout: Any,
-                         q_desc: SeqDataDescriptor, q: Any, k_desc: SeqDataDescriptor, k: Any,
-                         v_desc: SeqDataDescriptor, v: Any, weights: Any, dweights: Any,
+    def backward_weights(self, handle: Handle, dout_desc: SeqDataDescriptor, dout: Buffer,
+                         q_desc: SeqDataDescriptor, q: Buffer, k_desc: SeqDataDescriptor, k: Buffer,
+                         v_desc: SeqDataDescriptor, v: Buffer, weights: Buffer, dweights: Buffer,
                          reserve: AttnReserve | None, *, accumulate: bool = False,
-                         workspace: Any = None) -> None:
+                         workspace: Workspace | Buffer | None = None) -> None:
         """dweights = the gradient of sum(out * dout), or with `accumulate` that is added to it."""
         cdef AttnReserve kept = matching(
             reserve, describe(self, "backward_weights", q_desc, k_desc, v_desc, dout_desc))

@@ -8,7 +8,7 @@ from cydnn._calls.resources cimport Kind, Resource
 from cydnn.tuning.kept cimport AT_HANDLE, AT_REST, AT_WORKSPACE, bytes_given, run, workspace_for
 
 from functools import lru_cache, partial
-from typing import Any, Self
+from typing import TYPE_CHECKING, Any, Self, TypeAlias, Unpack
 
 import numpy as np
 
@@ -18,7 +18,7 @@ from cydnn._calls.generated import cudnn as c
 from cydnn._calls.generated import kinds
 from cydnn._calls.generated.types import cudnnConvolutionMode_t, cudnnMathType_t
 from cydnn._calls.manual.handle import as_handle
-from cydnn._calls.options import DATA_TYPE, MATH_TYPE
+from cydnn._calls.options import DATA_TYPE, MATH_TYPE, DataTypeLike, MathTypeLike
 from cydnn.descriptors import bias_activation
 from cydnn.descriptors.tensor import FilterDescriptor, TensorDescriptor
 from cydnn.runtime.errors import ArgumentError, Error
@@ -26,6 +26,17 @@ from cydnn.runtime.layouts import as_int
 from cydnn.tuning.convolution import ConvolutionProblem
 from cydnn.tuning.choices import as_choice
 from cydnn.tuning.results import SearchResults
+from cydnn.typing import ActivationMode, Buffer, ConvolutionMode, IntsLike
+
+if TYPE_CHECKING:
+    from cydnn import ActivationDescriptor, Candidate, Handle, Plan, Workspace
+    from cydnn.tuning.choices import Choice
+    from cydnn.tuning.problems import SearchOptions
+
+    _Activation: TypeAlias = ActivationDescriptor | ActivationMode | c.cudnnActivationMode_t
+    _Algo: TypeAlias = (
+        int | Choice | Candidate | Plan | c.cudnnConvolutionFwdAlgoPerf_t
+        | c.cudnnConvolutionBwdDataAlgoPerf_t | c.cudnnConvolutionBwdFilterAlgoPerf_t)
 
 # After the arguments that `kept.run` reads: this descriptor, then each operand after its own.
 cdef enum:
@@ -142,16 +153,18 @@ cdef class ConvolutionDescriptor(Resource):
     - `deterministic`: only a way that gives the same bits on every run.
     """
 
-    def __init__(self, padding: Any = 0, stride: Any = 1, dilation: Any = 1, groups: int = 1,
-                 mode: Any = "cross_correlation", compute_type: Any = None, math_type: Any = "default",
-                 *, ndim: int | None = None) -> None:
+    def __init__(self, padding: IntsLike = 0, stride: IntsLike = 1, dilation: IntsLike = 1,
+                 groups: int = 1, mode: ConvolutionMode | cudnnConvolutionMode_t = "cross_correlation",
+                 compute_type: DataTypeLike | None = None, math_type: MathTypeLike = "default", *,
+                 ndim: int | None = None) -> None:
         self._create()
         ConvolutionDescriptor.set(
             self, padding, stride, dilation, groups, mode, compute_type, math_type, ndim=ndim)
 
-    def set(self, padding: Any = 0, stride: Any = 1, dilation: Any = 1, groups: int = 1,
-            mode: Any = "cross_correlation", compute_type: Any = None, math_type: Any = "default",
-            *, ndim: int | None = None) -> Self:
+    def set(self, padding: IntsLike = 0, stride: IntsLike = 1, dilation: IntsLike = 1, groups: int = 1,
+            mode: ConvolutionMode | cudnnConvolutionMode_t = "cross_correlation",
+            compute_type: DataTypeLike | None = None, math_type: MathTypeLike = "default", *,
+            ndim: int | None = None) -> Self:
         """Describe another convolution."""
         conv = Convolution.of(padding, stride, dilation, groups, mode, compute_type, math_type, ndim)
         conv.write(self)
@@ -198,7 +211,7 @@ cdef class ConvolutionDescriptor(Resource):
         return c.cudnnGetConvolutionMathType(self)
 
     @math_type.setter
-    def math_type(self, math_type: Any) -> None:
+    def math_type(self, math_type: MathTypeLike) -> None:
         c.cudnnSetConvolutionMathType(self, MATH_TYPE.member(math_type))
 
     def _settings(self) -> dict[str, Any]:
@@ -220,19 +233,21 @@ cdef class ConvolutionDescriptor(Resource):
         shape = self.output_shape(x_desc, w_desc)
         return TensorDescriptor(shape, x_desc.data_type, x_desc.contents.nearest_format)
 
-    def forward(self, handle: Any, x_desc: TensorDescriptor, x: Any, w_desc: FilterDescriptor, w: Any,
-                y_desc: TensorDescriptor, y: Any, *, algo: Any = None, workspace: Any = None,
-                alpha: float = 1.0, beta: float = 0.0, deterministic: bool = False) -> None:
+    def forward(self, handle: Handle, x_desc: TensorDescriptor, x: Buffer, w_desc: FilterDescriptor,
+                w: Buffer, y_desc: TensorDescriptor, y: Buffer, *, algo: _Algo | None = None,
+                workspace: Workspace | Buffer | None = None, alpha: float = 1.0, beta: float = 0.0,
+                deterministic: bool = False) -> None:
         """y = alpha * conv(x, w) + beta * y."""
         FORWARD.compute(
             (handle, workspace, alpha, beta, self, x_desc, x, w_desc, w, y_desc, y),
             algo, deterministic)
 
     def forward_bias_activation(
-            self, handle: Any, x_desc: TensorDescriptor, x: Any, w_desc: FilterDescriptor, w: Any,
-            bias_desc: TensorDescriptor, bias: Any, y_desc: TensorDescriptor, y: Any, *,
-            activation: Any = "relu", z_desc: TensorDescriptor | None = None, z: Any = None,
-            algo: Any = None, workspace: Any = None, alpha1: float = 1.0, alpha2: float = 1.0,
+            self, handle: Handle, x_desc: TensorDescriptor, x: Buffer, w_desc: FilterDescriptor,
+            w: Buffer, bias_desc: TensorDescriptor, bias: Buffer, y_desc: TensorDescriptor, y: Buffer,
+            *, activation: _Activation | None = "relu", z_desc: TensorDescriptor | None = None,
+            z: Buffer | None = None, algo: _Algo | None = None,
+            workspace: Workspace | Buffer | None = None, alpha1: float = 1.0, alpha2: float = 1.0,
             deterministic: bool = False) -> None:
         """y = f(alpha1 * conv(x, w) + alpha2 * z + bias) in one plan, where bias is (1, K, 1, ...).
 
@@ -244,59 +259,61 @@ cdef class ConvolutionDescriptor(Resource):
         fused_forward((handle, workspace, 1.0, 0.0, self, x_desc, x, w_desc, w, bias_desc, bias,
                        y_desc, y, z_desc, z, alpha1, alpha2), activation, algo, deterministic)
 
-    def backward_data(self, handle: Any, w_desc: FilterDescriptor, w: Any, dy_desc: TensorDescriptor,
-                      dy: Any, dx_desc: TensorDescriptor, dx: Any, *, algo: Any = None,
-                      workspace: Any = None, alpha: float = 1.0, beta: float = 0.0,
-                      deterministic: bool = False) -> None:
+    def backward_data(self, handle: Handle, w_desc: FilterDescriptor, w: Buffer,
+                      dy_desc: TensorDescriptor, dy: Buffer, dx_desc: TensorDescriptor, dx: Buffer, *,
+                      algo: _Algo | None = None, workspace: Workspace | Buffer | None = None,
+                      alpha: float = 1.0, beta: float = 0.0, deterministic: bool = False) -> None:
         """dx = alpha * (the gradient of sum(y * dy) by x) + beta * dx: the transposed convolution."""
         BACKWARD_DATA.compute(
             (handle, workspace, alpha, beta, self, w_desc, w, dy_desc, dy, dx_desc, dx),
             algo, deterministic)
 
-    def backward_filter(self, handle: Any, x_desc: TensorDescriptor, x: Any, dy_desc: TensorDescriptor,
-                        dy: Any, dw_desc: FilterDescriptor, dw: Any, *, algo: Any = None,
-                        workspace: Any = None, alpha: float = 1.0, beta: float = 0.0,
-                        deterministic: bool = False) -> None:
+    def backward_filter(self, handle: Handle, x_desc: TensorDescriptor, x: Buffer,
+                        dy_desc: TensorDescriptor, dy: Buffer, dw_desc: FilterDescriptor, dw: Buffer, *,
+                        algo: _Algo | None = None, workspace: Workspace | Buffer | None = None,
+                        alpha: float = 1.0, beta: float = 0.0, deterministic: bool = False) -> None:
         """dw = alpha * (the gradient of sum(y * dy) by w) + beta * dw."""
         BACKWARD_FILTER.compute(
             (handle, workspace, alpha, beta, self, x_desc, x, dy_desc, dy, dw_desc, dw),
             algo, deterministic)
 
-    def backward_bias(self, handle: Any, dy_desc: TensorDescriptor, dy: Any, db_desc: TensorDescriptor,
-                      db: Any, *, alpha: float = 1.0, beta: float = 0.0) -> None:
+    def backward_bias(self, handle: Handle, dy_desc: TensorDescriptor, dy: Buffer,
+                      db_desc: TensorDescriptor, db: Buffer, *, alpha: float = 1.0,
+                      beta: float = 0.0) -> None:
         """db (1, K, 1, ...) = alpha * (the sum of dy over all other axes) + beta * db."""
         if kinds.Tensor.contents_of(dy_desc, "backward_bias: dy_desc").data_type == BFLOAT16:
             bias_by_filter_gradient(handle, dy_desc, dy, db_desc, db, alpha, beta)
         else:
             c.cudnnConvolutionBackwardBias(handle, alpha, dy_desc, dy, beta, db_desc, db)
 
-    def forward_workspace_size(self, handle: Any, x_desc: TensorDescriptor, w_desc: FilterDescriptor,
-                               y_desc: TensorDescriptor, algo: Any = None) -> int:
+    def forward_workspace_size(self, handle: Handle, x_desc: TensorDescriptor, w_desc: FilterDescriptor,
+                               y_desc: TensorDescriptor, algo: _Algo | None = None) -> int:
         """The bytes of workspace that `forward` needs with this `algo`."""
         return FORWARD.workspace_size(handle, self, x_desc, w_desc, y_desc, algo)
 
-    def backward_data_workspace_size(self, handle: Any, w_desc: FilterDescriptor,
+    def backward_data_workspace_size(self, handle: Handle, w_desc: FilterDescriptor,
                                      dy_desc: TensorDescriptor, dx_desc: TensorDescriptor,
-                                     algo: Any = None) -> int:
+                                     algo: _Algo | None = None) -> int:
         """The bytes of workspace that `backward_data` needs with this `algo`."""
         return BACKWARD_DATA.workspace_size(handle, self, w_desc, dy_desc, dx_desc, algo)
 
-    def backward_filter_workspace_size(self, handle: Any, x_desc: TensorDescriptor,
+    def backward_filter_workspace_size(self, handle: Handle, x_desc: TensorDescriptor,
                                        dy_desc: TensorDescriptor, dw_desc: FilterDescriptor,
-                                       algo: Any = None) -> int:
+                                       algo: _Algo | None = None) -> int:
         """The bytes of workspace that `backward_filter` needs with this `algo`."""
         return BACKWARD_FILTER.workspace_size(handle, self, x_desc, dy_desc, dw_desc, algo)
 
-    def search_forward(self, handle: Any, x_desc: TensorDescriptor, w_desc: FilterDescriptor,
-                       y_desc: TensorDescriptor, **options: Any) -> SearchResults:
+    def search_forward(self, handle: Handle, x_desc: TensorDescriptor, w_desc: FilterDescriptor,
+                       y_desc: TensorDescriptor, **options: Unpack[SearchOptions]) -> SearchResults:
         """Time every way to run `forward`. The options are those of `cydnn.search`."""
         return FORWARD.problem_of(handle, self, x_desc, w_desc, y_desc).search(handle, **options)
 
     def search_forward_bias_activation(
-            self, handle: Any, x_desc: TensorDescriptor, w_desc: FilterDescriptor,
-            bias_desc: TensorDescriptor, y_desc: TensorDescriptor, *, activation: Any = "relu",
+            self, handle: Handle, x_desc: TensorDescriptor, w_desc: FilterDescriptor,
+            bias_desc: TensorDescriptor, y_desc: TensorDescriptor, *,
+            activation: _Activation | None = "relu",
             z_desc: TensorDescriptor | None = None, alpha1: float = 1.0, alpha2: float = 1.0,
-            **options: Any) -> SearchResults:
+            **options: Unpack[SearchOptions]) -> SearchResults:
         """Time every way to run `forward_bias_activation`; with `z_desc`, with a residual.
 
         The options are those of `cydnn.search`. Its plans take (x, w, bias, z, y), or no z.
@@ -305,14 +322,16 @@ cdef class ConvolutionDescriptor(Resource):
                      y_desc, None, z_desc, None, alpha1, alpha2)
         return bias_activation.problem(arguments, activation).search(handle, **options)
 
-    def search_backward_data(self, handle: Any, w_desc: FilterDescriptor, dy_desc: TensorDescriptor,
-                             dx_desc: TensorDescriptor, **options: Any) -> SearchResults:
+    def search_backward_data(self, handle: Handle, w_desc: FilterDescriptor, dy_desc: TensorDescriptor,
+                             dx_desc: TensorDescriptor,
+                             **options: Unpack[SearchOptions]) -> SearchResults:
         """Time every way to run `backward_data`. The options are those of `cydnn.search`."""
         problem = BACKWARD_DATA.problem_of(handle, self, w_desc, dy_desc, dx_desc)
         return problem.search(handle, **options)
 
-    def search_backward_filter(self, handle: Any, x_desc: TensorDescriptor, dy_desc: TensorDescriptor,
-                               dw_desc: FilterDescriptor, **options: Any) -> SearchResults:
+    def search_backward_filter(self, handle: Handle, x_desc: TensorDescriptor,
+                               dy_desc: TensorDescriptor, dw_desc: FilterDescriptor,
+                               **options: Unpack[SearchOptions]) -> SearchResults:
         """Time every way to run `backward_filter`. The options are those of `cydnn.search`."""
         problem = BACKWARD_FILTER.problem_of(handle, self, x_desc, dy_desc, dw_desc)
         return problem.search(handle, **options)

@@ -2,8 +2,9 @@
 
 from cydnn._calls.resources cimport Resource
 
+from collections.abc import Sequence
 from functools import lru_cache
-from typing import Any, Self
+from typing import TYPE_CHECKING, Any, Self
 
 import numpy as np
 
@@ -13,15 +14,19 @@ from cydnn._calls.families.ctc import (
 from cydnn._calls.generated import ctc as c
 from cydnn._calls.generated.arithmetic import cudnnSetTensor
 from cydnn._calls.generated.types import (
-    CUDNN_CTC_ZERO_OOB_GRADIENTS, CUDNN_LOSS_NORMALIZATION_NONE, cudnnCTCGradMode_t,
+    CUDNN_CTC_ZERO_OOB_GRADIENTS, CUDNN_LOSS_NORMALIZATION_NONE, cudnnCTCGradMode_t, cudnnCTCLossAlgo_t,
     cudnnLossNormalizationMode_t)
 from cydnn._calls.manual.handle import as_handle
-from cydnn._calls.options import DATA_TYPE, as_data_type
+from cydnn._calls.options import DATA_TYPE, DataTypeLike, as_data_type
 from cydnn.descriptors.aliasing import same_memory
 from cydnn.descriptors.tensor import TensorDescriptor
 from cydnn.runtime.arrays import DeviceArray
 from cydnn.runtime.errors import ArgumentError, Error
 from cydnn.runtime.layouts import as_int
+from cydnn.typing import Buffer, CTCAlgorithm, CTCGradientMode, CTCNormalization
+
+if TYPE_CHECKING:
+    from cydnn import Handle, Workspace
 
 
 cdef class CTCLossDescriptor(Resource):
@@ -37,13 +42,15 @@ cdef class CTCLossDescriptor(Resource):
     labels that are given on the device.
     """
 
-    def __init__(self, normalization: Any = "softmax", gradient_mode: Any = "zero",
-                 max_label_length: int = 255, compute_type: Any = None) -> None:
+    def __init__(self, normalization: CTCNormalization | cudnnLossNormalizationMode_t = "softmax",
+                 gradient_mode: CTCGradientMode | cudnnCTCGradMode_t = "zero",
+                 max_label_length: int = 255, compute_type: DataTypeLike | None = None) -> None:
         self._create()
         CTCLossDescriptor.set(self, normalization, gradient_mode, max_label_length, compute_type)
 
-    def set(self, normalization: Any = "softmax", gradient_mode: Any = "zero",
-            max_label_length: int = 255, compute_type: Any = None) -> Self:
+    def set(self, normalization: CTCNormalization | cudnnLossNormalizationMode_t = "softmax",
+            gradient_mode: CTCGradientMode | cudnnCTCGradMode_t = "zero", max_label_length: int = 255,
+            compute_type: DataTypeLike | None = None) -> Self:
         """Describe another loss."""
         loss = CTCLoss(as_data_type("float32" if compute_type is None else compute_type),
                        NORMALIZATION.member(normalization), GRADIENT_MODE.member(gradient_mode),
@@ -80,9 +87,11 @@ cdef class CTCLossDescriptor(Resource):
             "compute_type": None if self._follows else DATA_TYPE.word(loss.compute_type),
         }
 
-    def loss(self, handle: Any, x_desc: TensorDescriptor, x: Any, labels: Any, label_lengths: Any,
-             input_lengths: Any, costs: Any, dx_desc: TensorDescriptor | None = None, dx: Any = None,
-             *, algo: Any = "deterministic", workspace: Any = None) -> None:
+    def loss(self, handle: Handle, x_desc: TensorDescriptor, x: Buffer, labels: Sequence[int] | Buffer,
+             label_lengths: Sequence[int] | Buffer, input_lengths: Sequence[int] | Buffer,
+             costs: Buffer, dx_desc: TensorDescriptor | None = None, dx: Buffer | None = None, *,
+             algo: CTCAlgorithm | cudnnCTCLossAlgo_t = "deterministic",
+             workspace: Workspace | Buffer | None = None) -> None:
         """Write each sequence's cost to `costs` (N,), and the gradient of their sum to `dx`, if given.
 
         `labels` holds one label after another. It and the two arrays of N lengths are either all
@@ -105,9 +114,10 @@ cdef class CTCLossDescriptor(Resource):
             else:
                 c.cudnnCTCLoss(handle, x_desc, x, *texts, costs, dx_desc, dx, algo, self, scratch, size)
 
-    def workspace_size(self, handle: Any, x_desc: TensorDescriptor, labels: Any, label_lengths: Any,
-                       input_lengths: Any, dx_desc: TensorDescriptor | None = None, *,
-                       algo: Any = "deterministic") -> int:
+    def workspace_size(self, handle: Handle, x_desc: TensorDescriptor, labels: Sequence[int] | Buffer,
+                       label_lengths: Sequence[int] | Buffer, input_lengths: Sequence[int] | Buffer,
+                       dx_desc: TensorDescriptor | None = None, *,
+                       algo: CTCAlgorithm | cudnnCTCLossAlgo_t = "deterministic") -> int:
         """The bytes of workspace that `loss` needs with these arguments."""
         algo = ALGORITHM.member(algo)
         if is_on_device(labels):

@@ -3,7 +3,7 @@
 from cydnn._calls.resources cimport Resource
 
 import numbers
-from typing import Any, Self
+from typing import TYPE_CHECKING, Any, Self
 
 import numpy as np
 
@@ -15,6 +15,10 @@ from cydnn.runtime import devices, memory
 from cydnn.runtime.arrays import DeviceArray, empty, to_device
 from cydnn.runtime.errors import ArgumentTypeError, StateError
 from cydnn.runtime.launch import locate
+from cydnn.typing import Buffer
+
+if TYPE_CHECKING:
+    from cydnn import Handle, TensorDescriptor
 
 
 cdef class DropoutDescriptor(Resource):
@@ -25,12 +29,13 @@ cdef class DropoutDescriptor(Resource):
     point, with states of its own. With no probability, the descriptor is not set.
     """
 
-    def __init__(self, probability: float | None = None, seed: int = 0, *, handle: Any = None) -> None:
+    def __init__(self, probability: float | None = None, seed: int = 0, *,
+                 handle: Handle | None = None) -> None:
         self._create()
         if probability is not None:
             DropoutDescriptor.set(self, probability, seed, handle=handle)
 
-    def set(self, probability: float, seed: int = 0, *, handle: Any = None) -> Self:
+    def set(self, probability: float, seed: int = 0, *, handle: Handle | None = None) -> Self:
         """Begin again from `seed`, with new states."""
         check_number(probability)
         handle = handle_for(self, handle)
@@ -52,7 +57,7 @@ cdef class DropoutDescriptor(Resource):
         host = None if states is None else states.to_host().ravel("K").view(np.uint8)
         return DropoutState(probability, seed, host)
 
-    def restore(self, saved: DropoutState, *, handle: Any = None) -> Self:
+    def restore(self, saved: DropoutState, *, handle: Handle | None = None) -> Self:
         """Go on from where `save` was called, so that the same masks come again.
 
         The states are good only on the model of GPU that they came from.
@@ -80,7 +85,7 @@ cdef class DropoutDescriptor(Resource):
         return known(self).seed
 
     @property
-    def states(self) -> Any:
+    def states(self) -> DeviceArray | Any:
         """The generator's states on the device, or None if it was set without any."""
         self.check_open()
         return states_of(self)
@@ -94,17 +99,17 @@ cdef class DropoutDescriptor(Resource):
         return _rebuild, (type(self), saved, device_of(self)), getattr(self, "__dict__", None)
 
     @staticmethod
-    def states_size(handle: Any) -> int:
+    def states_size(handle: Handle) -> int:
         """The bytes of a generator's states on the handle's device."""
         return c.cudnnDropoutGetStatesSize(handle)
 
     @staticmethod
-    def reserve_size(x_desc: Any) -> int:
+    def reserve_size(x_desc: TensorDescriptor) -> int:
         """The bytes of a mask: one bit for each element."""
         return c.cudnnDropoutGetReserveSpaceSize(x_desc)
 
-    def forward(self, handle: Any, x_desc: Any, x: Any, y_desc: Any, y: Any, *,
-                reserve: Any = None) -> Any:
+    def forward(self, handle: Handle, x_desc: TensorDescriptor, x: Buffer, y_desc: TensorDescriptor,
+                y: Buffer, *, reserve: Buffer | None = None) -> DeviceArray | Any:
         """y = x * keep / (1 - probability), with a new mask. `y` may be `x`.
 
         Returns the reserve space that holds the mask, for `backward`: `reserve`, or a new array.
@@ -117,7 +122,8 @@ cdef class DropoutDescriptor(Resource):
         c.cudnnDropoutForward(handle, self, x_desc, x, y_desc, y, reserve, size)
         return reserve
 
-    def backward(self, handle: Any, dy_desc: Any, dy: Any, dx_desc: Any, dx: Any, reserve: Any) -> None:
+    def backward(self, handle: Handle, dy_desc: TensorDescriptor, dy: Buffer, dx_desc: TensorDescriptor,
+                 dx: Buffer, reserve: Buffer) -> None:
         """dx = dy * keep / (1 - probability), with the mask in the reserve that `forward` returned."""
         size = c.cudnnDropoutGetReserveSpaceSize(dy_desc)
         c.cudnnDropoutBackward(handle, self, dy_desc, dy, dx_desc, dx, reserve, size)

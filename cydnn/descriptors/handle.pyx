@@ -3,7 +3,7 @@
 from cydnn._calls.handles cimport HandleBase
 
 from collections.abc import Iterator
-from typing import Any
+from typing import TYPE_CHECKING
 
 from cydnn._calls import failures
 from cydnn.descriptors.arithmetic import ArithmeticOperations
@@ -18,6 +18,10 @@ from cydnn.runtime.scopes import contextmanager
 from cydnn.runtime.workspace import Workspace
 from cydnn.tuning import errata
 from cydnn.tuning.kept import kept_plans
+from cydnn.typing import DeviceLike, StreamLike
+
+if TYPE_CHECKING:
+    from cydnn import Candidate, Problem
 
 
 class Handle(HandleBase, ArithmeticOperations, NormalizationOperations, SoftmaxOperations,
@@ -32,8 +36,9 @@ class Handle(HandleBase, ArithmeticOperations, NormalizationOperations, SoftmaxO
 
     _excluded: frozenset[tuple[str | None, int]] = frozenset()
 
-    def __init__(self, device: Any = None, stream: Any = None, *, sync: bool = True,
-                 workspace: Workspace | None = None, exclude: errata.Exclusions = ()) -> None:
+    def __init__(self, device: DeviceLike | None = None, stream: StreamLike | None = None, *,
+                 sync: bool = True, workspace: Workspace | None = None,
+                 exclude: errata.Exclusions = ()) -> None:
         excluded = errata.as_exclusions(exclude, "exclude")
         HandleBase.__init__(self, device, stream, sync=sync, workspace=workspace)
         self._excluded = excluded
@@ -69,7 +74,7 @@ class Handle(HandleBase, ArithmeticOperations, NormalizationOperations, SoftmaxO
             yield graph
 
     @property
-    def plans(self) -> list[tuple[Any, Any]]:
+    def plans(self) -> list[tuple[Problem, Candidate]]:
         """Each problem that has a kept plan, with the `Candidate` that runs it; the latest last."""
         return kept_plans(self)
 

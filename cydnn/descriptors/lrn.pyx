@@ -2,7 +2,7 @@
 
 from cydnn._calls.resources cimport Resource
 
-from typing import Any, Self
+from typing import TYPE_CHECKING, Self
 
 from cydnn._calls.families.lrn import LRN
 from cydnn._calls.generated import kinds
@@ -12,6 +12,10 @@ from cydnn._calls.generated.lrn import (
 from cydnn._calls.generated.types import CUDNN_DIVNORM_PRECOMPUTED_MEANS, CUDNN_LRN_CROSS_CHANNEL_DIM1
 from cydnn._calls.manual.handle import as_handle
 from cydnn.descriptors.tensor import TensorDescriptor
+from cydnn.typing import Buffer
+
+if TYPE_CHECKING:
+    from cydnn import Handle
 
 
 cdef class LRNDescriptor(Resource):
@@ -50,21 +54,22 @@ cdef class LRNDescriptor(Resource):
     def k(self) -> float:
         return self.contents.k
 
-    def forward(self, handle: Any, x_desc: TensorDescriptor, x: Any, y_desc: TensorDescriptor, y: Any,
-                *, alpha: float = 1.0, beta: float = 0.0) -> None:
+    def forward(self, handle: Handle, x_desc: TensorDescriptor, x: Buffer, y_desc: TensorDescriptor,
+                y: Buffer, *, alpha: float = 1.0, beta: float = 0.0) -> None:
         """y = alpha * (x normalised across channels) + beta * y."""
         cudnnLRNCrossChannelForward(
             handle, self, CUDNN_LRN_CROSS_CHANNEL_DIM1, alpha, x_desc, x, beta, y_desc, y)
 
-    def backward(self, handle: Any, y_desc: TensorDescriptor, y: Any, dy_desc: TensorDescriptor,
-                 dy: Any, x_desc: TensorDescriptor, x: Any, dx_desc: TensorDescriptor, dx: Any, *,
-                 alpha: float = 1.0, beta: float = 0.0) -> None:
+    def backward(self, handle: Handle, y_desc: TensorDescriptor, y: Buffer, dy_desc: TensorDescriptor,
+                 dy: Buffer, x_desc: TensorDescriptor, x: Buffer, dx_desc: TensorDescriptor, dx: Buffer,
+                 *, alpha: float = 1.0, beta: float = 0.0) -> None:
         """dx = alpha * (the gradient of sum(y * dy) by x) + beta * dx, where `forward` made y."""
         cudnnLRNCrossChannelBackward(handle, self, CUDNN_LRN_CROSS_CHANNEL_DIM1, alpha, y_desc, y,
                                      dy_desc, dy, x_desc, x, beta, dx_desc, dx)
 
-    def divisive_forward(self, handle: Any, x_desc: TensorDescriptor, x: Any, y_desc: TensorDescriptor,
-                         y: Any, *, means: Any = None, alpha: float = 1.0, beta: float = 0.0) -> None:
+    def divisive_forward(self, handle: Handle, x_desc: TensorDescriptor, x: Buffer,
+                         y_desc: TensorDescriptor, y: Buffer, *, means: Buffer | None = None,
+                         alpha: float = 1.0, beta: float = 0.0) -> None:
         """y = alpha * (x normalised across space) + beta * y.
 
         `x_desc` also describes `means`, which are zeros by default.
@@ -74,9 +79,9 @@ cdef class LRNDescriptor(Resource):
             handle, self, CUDNN_DIVNORM_PRECOMPUTED_MEANS, alpha, x_desc, x, means,
             temp, temp2, beta, y_desc, y)
 
-    def divisive_backward(self, handle: Any, x_desc: TensorDescriptor, x: Any, dy: Any,
-                          dx_desc: TensorDescriptor, dx: Any, *, means: Any = None, dmeans: Any = None,
-                          alpha: float = 1.0, beta: float = 0.0) -> None:
+    def divisive_backward(self, handle: Handle, x_desc: TensorDescriptor, x: Buffer, dy: Buffer,
+                          dx_desc: TensorDescriptor, dx: Buffer, *, means: Buffer | None = None,
+                          dmeans: Buffer | None = None, alpha: float = 1.0, beta: float = 0.0) -> None:
         """dx = alpha * (the gradient of sum(y * dy) by x) + beta * dx, and likewise `dmeans` if given.
 
         `x_desc` also describes `dy` and `means`, and `dx_desc` also `dmeans`. `size` must be odd.

@@ -4,7 +4,7 @@ cimport cython
 
 from cydnn._calls.handles cimport HandleBase
 
-from typing import Any, NoReturn
+from typing import TYPE_CHECKING, NoReturn
 
 from cydnn._calls.families.normalization import (
     ACTIVATED, ADDED, MODE, PER_ACTIVATION, PERSISTENT, PLAIN, SPATIAL, Form)
@@ -21,6 +21,10 @@ from cydnn.descriptors.tensor import TensorDescriptor
 from cydnn.runtime.arrays import DeviceArray, allocate_layout
 from cydnn.runtime.errors import ArgumentError, ArgumentTypeError, Error
 from cydnn.runtime.layouts import Layout
+from cydnn.typing import ActivationMode, BatchNormMode, Buffer
+
+if TYPE_CHECKING:
+    from cydnn import Workspace
 
 cdef enum:
     MAX_ROUTES = 1024
@@ -132,7 +136,7 @@ cdef class BatchNormState:
     cdef object statistics  # the mean, then the inverse deviation: one allocation costs half of two
     cdef object before  # the input of an activation that is not fused
 
-    def __init__(self, *args: Any, **kwargs: Any) -> None:
+    def __init__(self, *args: object, **kwargs: object) -> None:
         raise ArgumentTypeError("a BatchNormState comes from Handle.batch_norm_training")
 
     @property
@@ -173,8 +177,9 @@ cdef Route route_of(state):
 class NormalizationOperations:
     """Methods of `Handle`."""
 
-    def batch_norm_descriptor(self, x_desc: TensorDescriptor,
-                              mode: Any = "spatial") -> TensorDescriptor:
+    def batch_norm_descriptor(
+            self, x_desc: TensorDescriptor,
+            mode: BatchNormMode | cudnnBatchNormMode_t = "spatial") -> TensorDescriptor:
         """The descriptor of the scale, the bias, the statistics and their gradients.
 
         It is (1, C, 1, ...) for "spatial", and (1, C, spatial) for "per_activation", which averages
@@ -184,9 +189,11 @@ class NormalizationOperations:
         cudnnDeriveBNTensorDescriptor(bn_desc, x_desc, MODE.member(mode))
         return bn_desc
 
-    def batch_norm_inference(self, x_desc: TensorDescriptor, x: Any, y_desc: TensorDescriptor, y: Any,
-                             bn_desc: TensorDescriptor, scale: Any, bias: Any, mean: Any, variance: Any,
-                             *, epsilon: float = 1e-5, residual: Any = None, activation: Any = None,
+    def batch_norm_inference(self, x_desc: TensorDescriptor, x: Buffer, y_desc: TensorDescriptor,
+                             y: Buffer, bn_desc: TensorDescriptor, scale: Buffer, bias: Buffer,
+                             mean: Buffer, variance: Buffer, *, epsilon: float = 1e-5,
+                             residual: Buffer | None = None,
+                             activation: ActivationDescriptor | ActivationMode | None = None,
                              alpha: float = 1.0, beta: float = 0.0) -> None:
         """y = activation(scale * (x - mean) / sqrt(variance + epsilon) + bias + residual).
 
@@ -206,12 +213,14 @@ class NormalizationOperations:
         except Error as error:
             raise error._within("Handle.batch_norm_inference") from None
 
-    def batch_norm_training(self, x_desc: TensorDescriptor, x: Any, y_desc: TensorDescriptor, y: Any,
-                            bn_desc: TensorDescriptor, scale: Any, bias: Any, running_mean: Any = None,
-                            running_variance: Any = None, *, momentum: float = 0.1,
-                            epsilon: float = 1e-5, residual: Any = None, activation: Any = None,
-                            persistent: bool | None = None, workspace: Any = None, alpha: float = 1.0,
-                            beta: float = 0.0) -> BatchNormState:
+    def batch_norm_training(self, x_desc: TensorDescriptor, x: Buffer, y_desc: TensorDescriptor,
+                            y: Buffer, bn_desc: TensorDescriptor, scale: Buffer, bias: Buffer,
+                            running_mean: Buffer | None = None, running_variance: Buffer | None = None,
+                            *, momentum: float = 0.1, epsilon: float = 1e-5,
+                            residual: Buffer | None = None,
+                            activation: ActivationDescriptor | ActivationMode | None = None,
+                            persistent: bool | None = None, workspace: Workspace | Buffer | None = None,
+                            alpha: float = 1.0, beta: float = 0.0) -> BatchNormState:
         """As `batch_norm_inference`, with the batch's own mean and biased variance.
 
         running = (1 - momentum) * running + momentum * (the batch's mean, or unbiased variance).
@@ -253,8 +262,9 @@ class NormalizationOperations:
         state.y = y if route.fused or route.activation else None
         return state
 
-    def batch_norm_backward(self, state: BatchNormState, dy: Any, dx: Any, dscale: Any, dbias: Any, *,
-                            dresidual: Any = None, workspace: Any = None, alpha: float = 1.0,
+    def batch_norm_backward(self, state: BatchNormState, dy: Buffer, dx: Buffer, dscale: Buffer,
+                            dbias: Buffer, *, dresidual: Buffer | None = None,
+                            workspace: Workspace | Buffer | None = None, alpha: float = 1.0,
                             beta: float = 0.0, parameter_alpha: float = 1.0,
                             parameter_beta: float = 0.0) -> None:
         """The gradients of sum(y * dy), for the `batch_norm_training` call that gave `state`.

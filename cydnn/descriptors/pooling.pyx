@@ -2,13 +2,17 @@
 
 from cydnn._calls.resources cimport Resource
 
-from typing import Any, Self
+from typing import TYPE_CHECKING, Any, Self
 
 from cydnn._calls.families.pooling import MODE, Pooling
 from cydnn._calls.generated import kinds
 from cydnn._calls.generated.pooling import cudnnPoolingBackward, cudnnPoolingForward
 from cydnn._calls.generated.types import cudnnPoolingMode_t
 from cydnn.descriptors.tensor import TensorDescriptor
+from cydnn.typing import Buffer, IntsLike, PoolingMode
+
+if TYPE_CHECKING:
+    from cydnn import Handle
 
 
 cdef class PoolingDescriptor(Resource):
@@ -25,12 +29,14 @@ cdef class PoolingDescriptor(Resource):
     of them, by default 2. With no `stride`, the windows lie side by side.
     """
 
-    def __init__(self, window: Any = 2, padding: Any = 0, stride: Any = None, mode: Any = "max", *,
-                 propagate_nan: bool = True, ndim: int | None = None) -> None:
+    def __init__(self, window: IntsLike = 2, padding: IntsLike = 0, stride: IntsLike | None = None,
+                 mode: PoolingMode | cudnnPoolingMode_t = "max", *, propagate_nan: bool = True,
+                 ndim: int | None = None) -> None:
         self._create(Pooling.of(window, padding, stride, mode, propagate_nan, ndim))
 
-    def set(self, window: Any = 2, padding: Any = 0, stride: Any = None, mode: Any = "max", *,
-            propagate_nan: bool = True, ndim: int | None = None) -> Self:
+    def set(self, window: IntsLike = 2, padding: IntsLike = 0, stride: IntsLike | None = None,
+            mode: PoolingMode | cudnnPoolingMode_t = "max", *, propagate_nan: bool = True,
+            ndim: int | None = None) -> Self:
         """Describe other pooling."""
         Pooling.of(window, padding, stride, mode, propagate_nan, ndim).write(self)
         return self
@@ -77,14 +83,15 @@ cdef class PoolingDescriptor(Resource):
         shape = self.output_shape(x_desc, ceil_mode=ceil_mode)
         return TensorDescriptor(shape, x_desc.data_type, x_desc.contents.nearest_format)
 
-    def forward(self, handle: Any, x_desc: TensorDescriptor, x: Any, y_desc: TensorDescriptor, y: Any,
-                *, alpha: float = 1.0, beta: float = 0.0) -> None:
+    def forward(self, handle: Handle, x_desc: TensorDescriptor, x: Buffer, y_desc: TensorDescriptor,
+                y: Buffer, *, alpha: float = 1.0, beta: float = 0.0) -> None:
         """y = alpha * pool(x) + beta * y."""
         cudnnPoolingForward(handle, self, alpha, x_desc, x, beta, y_desc, y)
 
-    def backward(self, handle: Any, y_desc: TensorDescriptor | None, y: Any, dy_desc: TensorDescriptor,
-                 dy: Any, x_desc: TensorDescriptor | None, x: Any, dx_desc: TensorDescriptor, dx: Any,
-                 *, alpha: float = 1.0, beta: float = 0.0) -> None:
+    def backward(self, handle: Handle, y_desc: TensorDescriptor | None, y: Buffer | None,
+                 dy_desc: TensorDescriptor, dy: Buffer, x_desc: TensorDescriptor | None,
+                 x: Buffer | None, dx_desc: TensorDescriptor, dx: Buffer, *, alpha: float = 1.0,
+                 beta: float = 0.0) -> None:
         """dx = alpha * (the gradient of sum(y * dy) by x) + beta * dx, where y = pool(x).
 
         For the averages, x, y and their descriptors may be None.

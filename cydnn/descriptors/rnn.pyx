@@ -2,7 +2,8 @@
 
 from cydnn._calls.resources cimport Resource
 
-from typing import Any, Self
+from collections.abc import Sequence
+from typing import TYPE_CHECKING, Any, Self, TypeAlias, TypedDict, Unpack
 
 import numpy as np
 
@@ -12,7 +13,7 @@ from cydnn._calls.generated import cudnn as c
 from cydnn._calls.generated import kinds
 from cydnn._calls.generated.types import (
     cudnnMathType_t, cudnnRNNAlgo_t, cudnnRNNBiasMode_t, cudnnRNNInputMode_t, cudnnRNNMode_t)
-from cydnn._calls.options import DATA_TYPE, MATH_TYPE
+from cydnn._calls.options import DATA_TYPE, MATH_TYPE, DataTypeLike, MathTypeLike
 from cydnn.descriptors.dropout import DropoutDescriptor
 from cydnn.descriptors.rnn_data import RNNDataDescriptor
 from cydnn.descriptors.rnn_space import RNNSpace, space_of
@@ -21,6 +22,27 @@ from cydnn.runtime.errors import ArgumentTypeError
 from cydnn.tuning.choices import Algorithm
 from cydnn.tuning.results import SearchResults
 from cydnn.tuning.rnn import RNNProblem
+from cydnn.typing import Array, Buffer, RNNAlgorithm, RNNBias, RNNCell, RNNInputMode
+
+if TYPE_CHECKING:
+    from cydnn import Candidate, Handle, Plan, RNNWeights
+    from cydnn.tuning.choices import Choice
+    from cydnn.tuning.problems import SearchOptions
+
+    _Algo: TypeAlias = RNNAlgorithm | cudnnRNNAlgo_t
+
+    class _Options(TypedDict, total=False):
+        bidirectional: bool
+        projection_size: int | None
+        bias: RNNBias | cudnnRNNBiasMode_t
+        input_mode: RNNInputMode | cudnnRNNInputMode_t
+        dropout: float | DropoutDescriptor | None
+        clip: tuple[float, float] | None
+        dtype: DataTypeLike
+        compute_type: DataTypeLike | None
+        math_type: MathTypeLike
+        algo: _Algo
+        padded: bool
 
 
 cdef class RNNDescriptor(Resource):
@@ -44,16 +66,19 @@ cdef class RNNDescriptor(Resource):
     With no cell, the descriptor is not set.
     """
 
-    def __init__(self, cell: Any = None, input_size: Any = None, hidden_size: Any = None,
-                 layers: int = 1, **options: Any) -> None:
+    def __init__(self, cell: RNNCell | cudnnRNNMode_t | None = None, input_size: int | None = None,
+                 hidden_size: int | None = None, layers: int = 1, **options: Unpack[_Options]) -> None:
         self._create()
         if cell is not None:
             RNNDescriptor.set(self, cell, input_size, hidden_size, layers, **options)
 
-    def set(self, cell: Any, input_size: int, hidden_size: int, layers: int = 1, *,
-            bidirectional: bool = False, projection_size: int | None = None, bias: Any = "double",
-            input_mode: Any = "linear", dropout: Any = None, clip: Any = None, dtype: Any = "float32",
-            compute_type: Any = None, math_type: Any = "default", algo: Any = "standard",
+    def set(self, cell: RNNCell | cudnnRNNMode_t, input_size: int, hidden_size: int, layers: int = 1, *,
+            bidirectional: bool = False, projection_size: int | None = None,
+            bias: RNNBias | cudnnRNNBiasMode_t = "double",
+            input_mode: RNNInputMode | cudnnRNNInputMode_t = "linear",
+            dropout: float | DropoutDescriptor | None = None, clip: tuple[float, float] | None = None,
+            dtype: DataTypeLike = "float32", compute_type: DataTypeLike | None = None,
+            math_type: MathTypeLike = "default", algo: RNNAlgorithm | cudnnRNNAlgo_t = "standard",
             padded: bool = True) -> Self:
         """Describe another network."""
         rnn = RNN.of(cell, input_size, hidden_size, layers, bidirectional=bidirectional,
@@ -65,7 +90,7 @@ cdef class RNNDescriptor(Resource):
         rnn.write(self, dropout)
         return self
 
-    def use(self, choice: Any) -> Self:
+    def use(self, choice: Plan | Candidate | Choice) -> Self:
         """Take the algorithm and the math type of a search's row, or of its `best`."""
         choice = getattr(choice, "choice", choice)
         if not isinstance(choice, Algorithm):
@@ -138,7 +163,7 @@ cdef class RNNDescriptor(Resource):
         return self.contents.clip
 
     @clip.setter
-    def clip(self, clip: Any) -> None:
+    def clip(self, clip: tuple[float, float] | None) -> None:
         limits = self.contents.as_clip(clip)
         mode = c.CUDNN_RNN_CLIP_NONE if limits is None else c.CUDNN_RNN_CLIP_MINMAX
         c.cudnnRNNSetClip_v9(self, mode, *(limits or (0, 0)))
@@ -176,16 +201,17 @@ cdef class RNNDescriptor(Resource):
         states = self.contents.states(kinds.RNNData.contents_of(x_desc, "x_desc").batch)
         return tuple([kinds.Tensor.create(state) for state in states])
 
-    def space(self, handle: Any, x_desc: RNNDataDescriptor, *, training: bool = True,
-              weights: Any = None) -> RNNSpace:
+    def space(self, handle: Handle, x_desc: RNNDataDescriptor, *, training: bool = True,
+              weights: RNNWeights | Array | None = None) -> RNNSpace:
         """Size and allocate what the passes need for this batch, and compile any kernels.
 
         `weights` is an `RNNWeights` or a flat array to share; by default they are new, and zeros.
         """
         return RNNSpace(handle, self, x_desc, training=training, weights=weights)
 
-    def forward(self, handle: Any, space: RNNSpace, x: Any, y: Any, *, hx: Any = None, cx: Any = None,
-                hy: Any = None, cy: Any = None, training: bool | None = None) -> None:
+    def forward(self, handle: Handle, space: RNNSpace, x: Buffer, y: Buffer, *,
+                hx: Buffer | None = None, cx: Buffer | None = None, hy: Buffer | None = None,
+                cy: Buffer | None = None, training: bool | None = None) -> None:
         """Run over x from the states hx and cx, or from zeros, to y and the last states hy and cy.
 
         `training` is by default that of the space. Then leave x, y, hx and cx as they are until
@@ -193,8 +219,9 @@ cdef class RNNDescriptor(Resource):
         """
         space_of(self, handle, space, "forward")._forward(handle, training, x, y, hx, hy, cx, cy)
 
-    def backward_data(self, handle: Any, space: RNNSpace, dy: Any, dx: Any, *, dhy: Any = None,
-                      dcy: Any = None, dhx: Any = None, dcx: Any = None) -> None:
+    def backward_data(self, handle: Handle, space: RNNSpace, dy: Buffer, dx: Buffer, *,
+                      dhy: Buffer | None = None, dcy: Buffer | None = None, dhx: Buffer | None = None,
+                      dcx: Buffer | None = None) -> None:
         """The gradients of sum(y dy) + sum(hy dhy) + sum(cy dcy) by x, hx and cx.
 
         It runs once for each forward pass, whose arrays the space has kept.
@@ -202,18 +229,20 @@ cdef class RNNDescriptor(Resource):
         space_of(self, handle, space, "backward_data")._backward_data(
             handle, dy, dx, dhy, dhx, dcy, dcx)
 
-    def backward_weights(self, handle: Any, space: RNNSpace, *, accumulate: bool = False) -> None:
+    def backward_weights(self, handle: Handle, space: RNNSpace, *, accumulate: bool = False) -> None:
         """After `backward_data`, set `space.gradients`; or with `accumulate`, add to them."""
         space_of(self, handle, space, "backward_weights")._backward_weights(handle, accumulate)
 
-    def backward(self, handle: Any, space: RNNSpace, dy: Any, dx: Any, *, dhy: Any = None,
-                 dcy: Any = None, dhx: Any = None, dcx: Any = None, accumulate: bool = False) -> None:
+    def backward(self, handle: Handle, space: RNNSpace, dy: Buffer, dx: Buffer, *,
+                 dhy: Buffer | None = None, dcy: Buffer | None = None, dhx: Buffer | None = None,
+                 dcx: Buffer | None = None, accumulate: bool = False) -> None:
         """`backward_data`, and then `backward_weights`."""
         self.backward_data(handle, space, dy, dx, dhy=dhy, dcy=dcy, dhx=dhx, dcx=dcx)
         self.backward_weights(handle, space, accumulate=accumulate)
 
-    def search(self, handle: Any, x_desc: RNNDataDescriptor, *, training: bool = True,
-               algos: Any = None, **options: Any) -> SearchResults:
+    def search(self, handle: Handle, x_desc: RNNDataDescriptor, *, training: bool = True,
+               algos: _Algo | Sequence[_Algo] | None = None,
+               **options: Unpack[SearchOptions]) -> SearchResults:
         """Time each of `algos`, by default all, under each math type that this one allows.
 
         Training times all three passes. Dropout is left out. The options are those of

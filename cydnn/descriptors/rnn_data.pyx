@@ -6,13 +6,15 @@ from collections.abc import Sequence
 from typing import Any, Self
 
 import numpy as np
+from numpy.typing import ArrayLike
 
 from cydnn._calls.families.rnn_data import ORDER, RNNData
 from cydnn._calls.generated.types import cudnnRNNDataLayout_t
-from cydnn._calls.options import DATA_TYPE, as_data_type
+from cydnn._calls.options import DATA_TYPE, DataTypeLike, as_data_type
 from cydnn.runtime.arrays import DeviceArray, allocate_layout
 from cydnn.runtime.errors import ArgumentError, ArgumentTypeError
 from cydnn.runtime.layouts import as_int, as_ints
+from cydnn.typing import DeviceLike, IntsLike, RNNDataLayout, StreamLike
 
 
 cdef class RNNDataDescriptor(Resource):
@@ -27,15 +29,17 @@ cdef class RNNDataDescriptor(Resource):
     with None is undefined. With no lengths, the descriptor is not set.
     """
 
-    def __init__(self, lengths: Any = None, vector_size: Any = None, dtype: Any = "float32",
-                 layout: Any = "seq_major", *, max_length: int | None = None,
-                 padding_fill: float | None = 0.0) -> None:
+    def __init__(self, lengths: IntsLike | None = None, vector_size: int | None = None,
+                 dtype: DataTypeLike = "float32",
+                 layout: RNNDataLayout | cudnnRNNDataLayout_t = "seq_major", *,
+                 max_length: int | None = None, padding_fill: float | None = 0.0) -> None:
         self._create()
         if lengths is not None:
             RNNDataDescriptor.set(self, lengths, vector_size, dtype, layout, max_length=max_length,
                                   padding_fill=padding_fill)
 
-    def set(self, lengths: Any, vector_size: int, dtype: Any = "float32", layout: Any = "seq_major", *,
+    def set(self, lengths: IntsLike, vector_size: int, dtype: DataTypeLike = "float32",
+            layout: RNNDataLayout | cudnnRNNDataLayout_t = "seq_major", *,
             max_length: int | None = None, padding_fill: float | None = 0.0) -> Self:
         """Describe another batch."""
         lengths = as_ints(lengths, "lengths")
@@ -91,19 +95,23 @@ cdef class RNNDataDescriptor(Resource):
             "max_length": data.steps, "padding_fill": data.fill,
         }
 
-    def empty(self, *, device: Any = None, stream: Any = None) -> DeviceArray:
+    def empty(self, *, device: DeviceLike | None = None,
+              stream: StreamLike | None = None) -> DeviceArray:
         """An uninitialised array that this describes."""
         return allocate_layout(self.contents.layout, device, stream)
 
-    def zeros(self, *, device: Any = None, stream: Any = None) -> DeviceArray:
+    def zeros(self, *, device: DeviceLike | None = None,
+              stream: StreamLike | None = None) -> DeviceArray:
         """An array of zeros that this describes."""
         return self.empty(device=device, stream=stream).fill(0, stream=stream)
 
-    def to_device(self, values: Any, *, device: Any = None, stream: Any = None) -> DeviceArray:
+    def to_device(self, values: ArrayLike, *, device: DeviceLike | None = None,
+                  stream: StreamLike | None = None) -> DeviceArray:
         """A NumPy array of `shape`, converted to this type."""
         return self.empty(device=device, stream=stream).copy_from(values, stream=stream)
 
-    def join(self, sequences: Sequence[Any], *, device: Any = None, stream: Any = None) -> DeviceArray:
+    def join(self, sequences: Sequence[ArrayLike], *,
+             device: DeviceLike | None = None, stream: StreamLike | None = None) -> DeviceArray:
         """One array on the device, from a NumPy array (length, vector_size) for each sequence."""
         data = self.contents
         wanted = [(length, data.vector_size) for length in data.lengths]

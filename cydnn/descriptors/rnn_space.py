@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from typing import Any, Self
+from typing import TYPE_CHECKING, Any, Self
 
 import numpy as np
 
@@ -15,6 +15,10 @@ from cydnn.descriptors.aliasing import same_memory
 from cydnn.descriptors.rnn_weights import RNNWeights
 from cydnn.runtime.arrays import DeviceArray, empty, to_device
 from cydnn.runtime.errors import ArgumentError, ArgumentTypeError, StateError
+from cydnn.typing import Array, Buffer
+
+if TYPE_CHECKING:
+    from cydnn import Handle, RNNDataDescriptor, RNNDescriptor, TensorDescriptor
 
 
 class RNNSpace:
@@ -25,14 +29,20 @@ class RNNSpace:
     arrays of a pass. It holds the arrays of the last forward pass, for the backward passes.
     """
 
-    x_desc: Any
-    y_desc: Any
-    h_desc: Any
-    c_desc: Any
+    x_desc: RNNDataDescriptor
+    y_desc: RNNDataDescriptor
+    h_desc: TensorDescriptor
+    c_desc: TensorDescriptor
     lengths: DeviceArray
 
     def __init__(
-        self, handle: Any, rnn: Any, x_desc: Any, *, training: bool = True, weights: Any = None
+        self,
+        handle: Handle,
+        rnn: RNNDescriptor,
+        x_desc: RNNDataDescriptor,
+        *,
+        training: bool = True,
+        weights: RNNWeights | Array | None = None,
     ) -> None:
         stream = as_handle(handle, "RNNSpace").stream
         if not isinstance(weights, RNNWeights):
@@ -67,7 +77,7 @@ class RNNSpace:
             f"{self.reserve.nbytes:,} bytes>"
         )
 
-    def resize(self, handle: Any, x_desc: Any) -> Self:
+    def resize(self, handle: Handle, x_desc: RNNDataDescriptor) -> Self:
         """Get ready for another batch. The weights and gradients stay, and the rest only grows."""
         stream = as_handle(handle, "RNNSpace.resize").stream
         rnn: RNN = kinds.RNN.contents_of(self._rnn, "rnn")
@@ -100,18 +110,20 @@ class RNNSpace:
         contents = None if dropout is None else dropout._last_contents
         return self._rnn.contents[:-1], contents and contents.probability, self.x_desc.contents
 
-    def _build(self, handle: Any, batch: int) -> None:
+    def _build(self, handle: Handle, batch: int) -> None:
         if not self._rnn.contents.is_built(handle, batch):
             c.cudnnBuildRNNDynamic(handle, self._rnn, batch)
 
-    def _memory(self, handle: Any, weights: RNNWeights) -> tuple[Any, ...]:
+    def _memory(self, handle: Handle, weights: RNNWeights) -> tuple[Any, ...]:
         """The last six arguments of each pass."""
         self._build(handle, self._batch)
         handle._pin((self._rnn, self.x_desc, self.y_desc, self.lengths, self.workspace, self.reserve))
         size, work, reserve = self._sizes
         return size, weights.array, work, self.workspace, reserve, self.reserve
 
-    def _forward(self, handle: Any, training: bool | None, x: Any, y: Any, *states: Any) -> None:
+    def _forward(
+        self, handle: Handle, training: bool | None, x: Buffer, y: Buffer, *states: Buffer | None
+    ) -> None:
         hx, hy, cx, cy = states
         mode = self._mode(training)
         if mode and not self._training:
@@ -120,12 +132,11 @@ class RNNSpace:
             raise ArgumentError("training needs hx and cx again, so hy and cy must be other arrays")
         if self._settings() != self._fitted:
             self.resize(handle, self.x_desc)
-        data = self.x_desc, x, self.y_desc, y
-        described = self.h_desc, hx, hy, self.c_desc, cx, cy
+        arrays = self.x_desc, x, self.y_desc, y, self.h_desc, hx, hy, self.c_desc, cx, cy
         memory = self._memory(handle, self._weights)
         if not mode:  # the reserve may be waiting for a backward pass
             memory = (*memory[:4], 0, None)
-        c.cudnnRNNForward(handle, self._rnn, mode, self.lengths, *data, *described, *memory)
+        c.cudnnRNNForward(handle, self._rnn, mode, self.lengths, *arrays, *memory)
         if mode:
             self._saved, self._data_done = (x, y, hx, cx), False
             # A graph may fill the reserve again at any time, unseen.
@@ -138,19 +149,19 @@ class RNNSpace:
             raise StateError("the network or the batch has changed since the forward pass")
         return self._saved
 
-    def _backward_data(self, handle: Any, dy: Any, dx: Any, *gradients: Any) -> None:
+    def _backward_data(self, handle: Handle, dy: Buffer, dx: Buffer, *gradients: Buffer | None) -> None:
         (x, y, hx, cx), (dhy, dhx, dcy, dcx) = self._recall(), gradients
         if any(same_memory(a, b) for a in (x, hx, cx) for b in (dx, dhx, dcx)):
             raise ArgumentError("backward needs x, hx and cx, so dx, dhx and dcx must be other arrays")
         if self._data_done and not self._replayed:
             raise StateError("backward_data has used up the reserve; run forward again first")
-        data = self.y_desc, y, dy, self.x_desc, dx
-        described = self.h_desc, hx, dhy, dhx, self.c_desc, cx, dcy, dcx
+        states = self.h_desc, hx, dhy, dhx, self.c_desc, cx, dcy, dcx
+        arrays = self.y_desc, y, dy, self.x_desc, dx, *states
         memory = self._memory(handle, self._weights)
-        c.cudnnRNNBackwardData_v8(handle, self._rnn, self.lengths, *data, *described, *memory)
+        c.cudnnRNNBackwardData_v8(handle, self._rnn, self.lengths, *arrays, *memory)
         self._data_done = True
 
-    def _backward_weights(self, handle: Any, accumulate: bool) -> None:
+    def _backward_weights(self, handle: Handle, accumulate: bool) -> None:
         x, y, hx, _ = self._recall()
         if not self._data_done:
             raise StateError("backward_weights needs what backward_data leaves in the reserve")
@@ -161,7 +172,7 @@ class RNNSpace:
         c.cudnnRNNBackwardWeights_v8(handle, self._rnn, c.CUDNN_WGRAD_MODE_ADD, *data, *memory)
 
 
-def space_of(rnn: Any, handle: Any, space: Any, method: str) -> RNNSpace:
+def space_of(rnn: RNNDescriptor, handle: Handle, space: object, method: str) -> RNNSpace:
     """`space`, if it is one of this network's and `handle` is a handle."""
     as_handle(handle, f"RNNDescriptor.{method}")
     if not isinstance(space, RNNSpace):

@@ -3,30 +3,35 @@
 from __future__ import annotations
 
 import numbers
-from collections.abc import Callable, Iterator, Mapping
-from typing import Any, Self
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from typing import TYPE_CHECKING, Any, Self, TypeAlias, cast
 
 import numpy as np
+from numpy.typing import ArrayLike
 
-from cydnn._calls.families.common import Array
 from cydnn._calls.families.rnn import RNN, Block
 from cydnn._calls.generated import kinds
 from cydnn.runtime.arrays import DeviceArray, array_at, zeros
 from cydnn.runtime.errors import ArgumentError, ArgumentTypeError, Error
 from cydnn.runtime.launch import locate
 from cydnn.runtime.layouts import Ints, as_int
+from cydnn.typing import Array, DeviceLike, HostArray, StreamLike
 
-Initializer = str | float | Callable[[np.random.Generator, Ints], Array]
+if TYPE_CHECKING:
+    from cydnn import RNNDescriptor
+
+Initializer = str | float | Callable[[np.random.Generator, Ints], HostArray]
+Seed: TypeAlias = int | Sequence[int] | np.random.SeedSequence | np.random.Generator
 
 
-def _orthogonal(generator: np.random.Generator, shape: Ints) -> Array:
+def _orthogonal(generator: np.random.Generator, shape: Ints) -> HostArray:
     q, r = np.linalg.qr(generator.standard_normal((max(shape), min(shape))))
-    q = q * np.sign(np.diag(r))
-    return q if q.shape == shape else q.T
+    signed: HostArray = q * np.sign(np.diag(r))
+    return signed if signed.shape == shape else signed.T
 
 
-def _xavier(generator: np.random.Generator, shape: Ints) -> Array:
-    return generator.uniform(-1, 1, shape) * (6 / sum(shape)) ** 0.5
+def _xavier(generator: np.random.Generator, shape: Ints) -> HostArray:
+    return generator.uniform(-1, 1, shape) * float((6 / sum(shape)) ** 0.5)
 
 
 _FOR_MATRICES = {"xavier": _xavier, "orthogonal": _orthogonal}
@@ -40,7 +45,14 @@ class RNNWeights:
     input, forget, cell and output for an LSTM; reset, update and new for a GRU.
     """
 
-    def __init__(self, rnn: Any, array: Any = None, *, device: Any = None, stream: Any = None) -> None:
+    def __init__(
+        self,
+        rnn: RNNDescriptor,
+        array: Array | None = None,
+        *,
+        device: DeviceLike | None = None,
+        stream: StreamLike | None = None,
+    ) -> None:
         self._rnn: RNN = kinds.RNN.contents_of(rnn, "rnn")
         layout = self._rnn.weights
         if array is None:
@@ -55,7 +67,7 @@ class RNNWeights:
                 f"the weights need a dense array of {layout.size} {layout.dtype}, or of its bytes, "
                 f"not {given.dtype} {given.shape} by {given.strides}"
             )
-        self.array = array
+        self.array: DeviceArray | Any = array  # as it was given
         self._flat = array_at(address, layout, ordinal, array)
 
     def __repr__(self) -> str:
@@ -74,7 +86,7 @@ class RNNWeights:
     def __getitem__(self, name: str) -> DeviceArray:
         if not isinstance(name, str) or name not in self._rnn.blocks:
             raise ArgumentError(f"there is no weight {name!r}, only {', '.join(self)}")
-        return self._rnn.blocks[name].of(self._flat)
+        return cast(DeviceArray, self._rnn.blocks[name].of(self._flat))
 
     def matrix(
         self, gate: str | None = None, layer: int = 0, *, recurrent: bool = False, reverse: bool = False
@@ -120,7 +132,7 @@ class RNNWeights:
         *,
         recurrent: Initializer | None = None,
         forget_bias: float | None = None,
-        seed: Any = None,
+        seed: Seed | None = None,
     ) -> Self:
         """Fill each gate's matrices and biases. An initialiser is one of
 
@@ -152,7 +164,9 @@ class RNNWeights:
         self._flat.copy_from(host)
         return self
 
-    def _draw(self, rule: Any, generator: np.random.Generator, shape: Ints) -> Any:
+    def _draw(
+        self, rule: Initializer, generator: np.random.Generator, shape: Ints
+    ) -> HostArray | float:
         if isinstance(rule, numbers.Real):
             return rule
         if callable(rule):
@@ -169,14 +183,14 @@ class RNNWeights:
                 f"not {rule!r}"
             )
         if rule == "uniform":
-            return generator.uniform(-1, 1, shape) / self._rnn.hidden_size**0.5
+            return generator.uniform(-1, 1, shape) / float(self._rnn.hidden_size**0.5)
         return _FOR_MATRICES[rule](generator, shape)
 
-    def state_dict(self) -> dict[str, Array]:
+    def state_dict(self) -> dict[str, HostArray]:
         """NumPy copies, under the names of `torch.nn.RNN`, `LSTM` and `GRU`."""
         return self._rnn.named(self._flat.to_host())
 
-    def load_state_dict(self, state: Mapping[str, Any], prefix: str = "") -> Self:
+    def load_state_dict(self, state: Mapping[str, ArrayLike | Array], prefix: str = "") -> Self:
         """Copy in NumPy, PyTorch or cydnn arrays, of any float type, under PyTorch's names.
 
         Only the names that begin with `prefix` count, and they must be exactly this network's.
@@ -198,11 +212,11 @@ class RNNWeights:
         return self
 
 
-def _on_host(values: Any, name: str) -> Array:
+def _on_host(values: ArrayLike | Array, name: str) -> HostArray:
     if isinstance(values, DeviceArray):
         return values.to_host()
     if hasattr(values, "detach"):  # PyTorch gives NumPy no bfloat16
-        return values.detach().cpu().double().numpy()
+        return np.asarray(values.detach().cpu().double())
     try:
         return np.asarray(values, np.float64)
     except (Error, TypeError, ValueError) as error:

@@ -2,15 +2,23 @@
 
 from cydnn.descriptors.tensor cimport ArrayDescriptor
 
-from typing import Any, Self
+from collections.abc import Sequence
+from typing import TYPE_CHECKING, Any, Self, TypeAlias
 
 import numpy as np
 
 from cydnn._calls.families.seq_data import SeqData
+from cydnn._calls.generated.types import cudnnSeqDataAxis_t
 from cydnn._calls.manual.handle import as_handle
-from cydnn._calls.options import DATA_TYPE
+from cydnn._calls.options import DATA_TYPE, DataTypeLike
 from cydnn.runtime.arrays import DeviceArray, to_device
 from cydnn.runtime.errors import StateError
+from cydnn.typing import IntsLike, SeqDataAxis
+
+if TYPE_CHECKING:
+    from cydnn import Handle
+
+    _Axes: TypeAlias = Sequence[SeqDataAxis | cudnnSeqDataAxis_t]
 
 
 cdef class SeqDataDescriptor(ArrayDescriptor):
@@ -23,12 +31,13 @@ cdef class SeqDataDescriptor(ArrayDescriptor):
 
     cdef object uploaded_for, uploaded
 
-    def __init__(self, shape: Any = None, dtype: Any = "float32", lengths: Any = None,
-                 axes: Any = ("time", "batch", "beam", "vector")) -> None:
+    def __init__(self, shape: IntsLike | None = None, dtype: DataTypeLike = "float32",
+                 lengths: IntsLike | None = None,
+                 axes: _Axes = ("time", "batch", "beam", "vector")) -> None:
         self._create(None if shape is None else SeqData.of(shape, dtype, lengths, axes))
 
-    def set(self, shape: Any, dtype: Any = "float32", lengths: Any = None,
-            axes: Any = ("time", "batch", "beam", "vector")) -> Self:
+    def set(self, shape: IntsLike, dtype: DataTypeLike = "float32", lengths: IntsLike | None = None,
+            axes: _Axes = ("time", "batch", "beam", "vector")) -> Self:
         """Describe other sequences."""
         SeqData.of(shape, dtype, lengths, axes).write(self)
         return self
@@ -39,7 +48,7 @@ cdef class SeqDataDescriptor(ArrayDescriptor):
         return self.contents.lengths
 
     @property
-    def axes(self) -> tuple[str, ...]:
+    def axes(self) -> tuple[SeqDataAxis, ...]:
         """The order in memory, outermost first."""
         return self.contents.axis_names
 
@@ -48,7 +57,7 @@ cdef class SeqDataDescriptor(ArrayDescriptor):
         return {"shape": data.shape, "dtype": DATA_TYPE.word(data.data_type), "lengths": data.lengths,
                 "axes": data.axis_names}
 
-    def device_lengths(self, handle: Any) -> DeviceArray:
+    def device_lengths(self, handle: Handle) -> DeviceArray:
         """`lengths` as int32 on the handle's device. The descriptor keeps it: do not write it."""
         stream = as_handle(handle, "SeqDataDescriptor.device_lengths").stream
         key, array = (self.contents.lengths, stream.device), self.uploaded

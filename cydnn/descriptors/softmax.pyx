@@ -1,17 +1,19 @@
 """Softmax and its gradient, which have no descriptor of their own."""
 
-from typing import Any
 
 from cydnn._calls.families.softmax import ALGORITHM, MODE
 from cydnn._calls.generated.softmax import cudnnSoftmaxBackward, cudnnSoftmaxForward
+from cydnn._calls.generated.types import cudnnSoftmaxAlgorithm_t, cudnnSoftmaxMode_t
 from cydnn.descriptors.tensor import TensorDescriptor
+from cydnn.typing import Buffer, SoftmaxAlgorithm, SoftmaxMode
 
 
 class SoftmaxOperations:
     """Methods of `Handle`."""
 
-    def softmax(self, x_desc: TensorDescriptor, x: Any, y_desc: TensorDescriptor, y: Any, *,
-                algo: Any = "accurate", mode: Any = "channel", alpha: float = 1.0,
+    def softmax(self, x_desc: TensorDescriptor, x: Buffer, y_desc: TensorDescriptor, y: Buffer, *,
+                algo: SoftmaxAlgorithm | cudnnSoftmaxAlgorithm_t = "accurate",
+                mode: SoftmaxMode | cudnnSoftmaxMode_t = "channel", alpha: float = 1.0,
                 beta: float = 0.0) -> None:
         """y = alpha * exp(x) / sum(exp(x)) + beta * y. y may be the memory of x.
 
@@ -22,9 +24,11 @@ class SoftmaxOperations:
         cudnnSoftmaxForward(
             self, ALGORITHM.member(algo), MODE.member(mode), alpha, x_desc, x, beta, y_desc, y)
 
-    def softmax_backward(self, y_desc: TensorDescriptor, y: Any, dy_desc: TensorDescriptor, dy: Any,
-                         dx_desc: TensorDescriptor, dx: Any, *, algo: Any = "accurate",
-                         mode: Any = "channel", alpha: float = 1.0, beta: float = 0.0) -> None:
+    def softmax_backward(self, y_desc: TensorDescriptor, y: Buffer, dy_desc: TensorDescriptor,
+                         dy: Buffer, dx_desc: TensorDescriptor, dx: Buffer, *,
+                         algo: SoftmaxAlgorithm | cudnnSoftmaxAlgorithm_t = "accurate",
+                         mode: SoftmaxMode | cudnnSoftmaxMode_t = "channel", alpha: float = 1.0,
+                         beta: float = 0.0) -> None:
         """dx = alpha * (the gradient of sum(y * dy) by x) + beta * dx. dx may be the memory of dy.
 
         `algo` and `mode` are those with which `softmax` made y.

@@ -2,7 +2,7 @@
 
 from cydnn._calls.resources cimport Resource
 
-from typing import Any, Self
+from typing import TYPE_CHECKING, Any, Self
 
 import numpy as np
 
@@ -11,7 +11,12 @@ from cydnn._calls.families.spatial_transformer import (
 from cydnn._calls.generated.spatial_transformer import (
     cudnnSpatialTfGridGeneratorBackward, cudnnSpatialTfGridGeneratorForward,
     cudnnSpatialTfSamplerBackward, cudnnSpatialTfSamplerForward)
+from cydnn._calls.options import DataTypeLike
 from cydnn.descriptors.tensor import TensorDescriptor
+from cydnn.typing import Buffer, IntsLike
+
+if TYPE_CHECKING:
+    from cydnn import Handle
 
 
 cdef class SpatialTransformerDescriptor(Resource):
@@ -22,10 +27,10 @@ cdef class SpatialTransformerDescriptor(Resource):
     of an affine map, and `forward` samples x at any grid. With no shape, the descriptor is not set.
     """
 
-    def __init__(self, shape: Any = None, dtype: Any = "float32") -> None:
+    def __init__(self, shape: IntsLike | None = None, dtype: DataTypeLike = "float32") -> None:
         self._create(None if shape is None else SpatialTransformer.of(shape, dtype))
 
-    def set(self, shape: Any, dtype: Any = "float32") -> Self:
+    def set(self, shape: IntsLike, dtype: DataTypeLike = "float32") -> Self:
         """Describe another output."""
         SpatialTransformer.of(shape, dtype).write(self)
         return self
@@ -56,22 +61,22 @@ cdef class SpatialTransformerDescriptor(Resource):
         """The descriptor of y, packed as NCHW."""
         return TensorDescriptor(self.shape, self.dtype)
 
-    def grid_forward(self, handle: Any, theta: Any, grid: Any) -> None:
+    def grid_forward(self, handle: Handle, theta: Buffer, grid: Buffer) -> None:
         """grid[n, i, j] = theta[n] @ (u[j], v[i], 1), where u and v run evenly from -1 to 1."""
         cudnnSpatialTfGridGeneratorForward(handle, self, theta, grid)
 
-    def grid_backward(self, handle: Any, dgrid: Any, dtheta: Any) -> None:
+    def grid_backward(self, handle: Handle, dgrid: Buffer, dtheta: Buffer) -> None:
         """dtheta = the gradient of sum(grid * dgrid) by theta."""
         cudnnSpatialTfGridGeneratorBackward(handle, self, dgrid, dtheta)
 
-    def forward(self, handle: Any, x_desc: TensorDescriptor, x: Any, grid: Any,
-                y_desc: TensorDescriptor, y: Any, *, alpha: float = 1.0, beta: float = 0.0) -> None:
+    def forward(self, handle: Handle, x_desc: TensorDescriptor, x: Buffer, grid: Buffer,
+                y_desc: TensorDescriptor, y: Buffer, *, alpha: float = 1.0, beta: float = 0.0) -> None:
         """y = alpha * (x at the grid's points, bilinearly, with zeros around it) + beta * y."""
         cudnnSpatialTfSamplerForward(handle, self, alpha, x_desc, x, grid, beta, y_desc, y)
 
-    def backward(self, handle: Any, x_desc: TensorDescriptor, x: Any, grid: Any,
-                 dy_desc: TensorDescriptor, dy: Any, dx_desc: TensorDescriptor, dx: Any, dgrid: Any, *,
-                 alpha: float = 1.0, beta: float = 0.0, grid_alpha: float = 1.0,
+    def backward(self, handle: Handle, x_desc: TensorDescriptor, x: Buffer, grid: Buffer,
+                 dy_desc: TensorDescriptor, dy: Buffer, dx_desc: TensorDescriptor, dx: Buffer,
+                 dgrid: Buffer, *, alpha: float = 1.0, beta: float = 0.0, grid_alpha: float = 1.0,
                  grid_beta: float = 0.0) -> None:
         """The gradients of sum(y * dy) by x and by the grid.
 

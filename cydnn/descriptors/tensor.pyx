@@ -5,15 +5,17 @@ from cydnn._calls.resources cimport Resource
 from typing import Any, Self
 
 import numpy as np
+from numpy.typing import ArrayLike
 
 from cydnn._calls.families.filter import Filter, check_filter
 from cydnn._calls.families.tensor import Tensor, check_strided
 from cydnn._calls.generated.types import cudnnDataType_t
-from cydnn._calls.options import DATA_TYPE
+from cydnn._calls.options import DATA_TYPE, DataTypeLike, FormatLike
 from cydnn.runtime.arrays import DeviceArray, allocate_layout
 from cydnn.runtime.errors import ArgumentError
 from cydnn.runtime.launch import locate
 from cydnn.runtime.layouts import Layout, packed_strides
+from cydnn.typing import Array, DeviceLike, IntsLike, StreamLike, TensorFormat
 
 
 cdef class ArrayDescriptor(Resource):
@@ -43,7 +45,7 @@ cdef class ArrayDescriptor(Resource):
         return self.contents.data_type
 
     @property
-    def format(self) -> str | None:
+    def format(self) -> TensorFormat | None:
         """One of "NCHW", "NHWC" and "NCHW_VECT_C", at any rank; or None for other strides."""
         return self.contents.format_name
 
@@ -57,15 +59,18 @@ cdef class ArrayDescriptor(Resource):
         """The bytes of memory that an array spans, gaps included."""
         return self.contents.layout.nbytes
 
-    def empty(self, *, device: Any = None, stream: Any = None) -> DeviceArray:
+    def empty(self, *, device: DeviceLike | None = None,
+              stream: StreamLike | None = None) -> DeviceArray:
         """An uninitialised array that this describes."""
         return allocate_layout(self.contents.layout, device, stream)
 
-    def zeros(self, *, device: Any = None, stream: Any = None) -> DeviceArray:
+    def zeros(self, *, device: DeviceLike | None = None,
+              stream: StreamLike | None = None) -> DeviceArray:
         """An array of zeros that this describes."""
         return self.empty(device=device, stream=stream).fill(0, stream=stream)
 
-    def to_device(self, values: Any, *, device: Any = None, stream: Any = None) -> DeviceArray:
+    def to_device(self, values: ArrayLike, *, device: DeviceLike | None = None,
+                  stream: StreamLike | None = None) -> DeviceArray:
         """A NumPy array of this shape, converted to the type and layout that this describes."""
         tensor = self.contents
         array = self.empty(device=device, stream=stream)
@@ -87,17 +92,18 @@ cdef class TensorDescriptor(ArrayDescriptor):
     descriptor is not set.
     """
 
-    def __init__(self, shape: Any = None, dtype: Any = "float32", format: Any = None,
-                 strides: Any = None) -> None:
+    def __init__(self, shape: IntsLike | None = None, dtype: DataTypeLike = "float32",
+                 format: FormatLike | None = None, strides: IntsLike | None = None) -> None:
         self._create(None if shape is None else checked_tensor(shape, dtype, format, strides))
 
-    def set(self, shape: Any, dtype: Any = "float32", format: Any = None, strides: Any = None) -> Self:
+    def set(self, shape: IntsLike, dtype: DataTypeLike = "float32", format: FormatLike | None = None,
+            strides: IntsLike | None = None) -> Self:
         """Describe another tensor."""
         checked_tensor(shape, dtype, format, strides).write(self)
         return self
 
     @classmethod
-    def from_array(cls, array: Any) -> Self:
+    def from_array(cls, array: Array) -> Self:
         """The descriptor of any library's array on a device, with its strides."""
         layout = layout_of(array)
         return cls(layout.shape, layout.dtype, strides=layout.strides)
@@ -109,16 +115,18 @@ cdef class FilterDescriptor(ArrayDescriptor):
     With no shape, the descriptor is not set.
     """
 
-    def __init__(self, shape: Any = None, dtype: Any = "float32", format: Any = None) -> None:
+    def __init__(self, shape: IntsLike | None = None, dtype: DataTypeLike = "float32",
+                 format: FormatLike | None = None) -> None:
         self._create(None if shape is None else checked_filter(shape, dtype, format))
 
-    def set(self, shape: Any, dtype: Any = "float32", format: Any = None) -> Self:
+    def set(self, shape: IntsLike, dtype: DataTypeLike = "float32",
+            format: FormatLike | None = None) -> Self:
         """Describe other filters."""
         checked_filter(shape, dtype, format).write(self)
         return self
 
     @classmethod
-    def from_array(cls, array: Any) -> Self:
+    def from_array(cls, array: Array) -> Self:
         """The descriptor of any library's array on a device, which must be packed."""
         layout = layout_of(array)
         if layout.format is None:

@@ -2,7 +2,7 @@
 
 from cydnn._calls.resources cimport Resource
 
-from typing import Any, Self
+from typing import TYPE_CHECKING, Any, Self, TypeVar
 
 from cydnn._calls.families.transform import DIRECTION, Transform, check_folding
 from cydnn._calls.generated import kinds
@@ -10,17 +10,23 @@ from cydnn._calls.generated.transform import (
     cudnnTransformFilter, cudnnTransformTensor, cudnnTransformTensorEx)
 from cydnn._calls.generated.types import cudnnFoldingDirection_t
 from cydnn._calls.marshal import pack
-from cydnn._calls.options import FORMAT
+from cydnn._calls.options import FORMAT, DataTypeLike, FormatLike
 from cydnn.descriptors.tensor import FilterDescriptor, TensorDescriptor
 from cydnn.runtime.errors import ArgumentError
 from cydnn.runtime.layouts import MAX_RANK, as_ints
+from cydnn.typing import Buffer, FoldingDirection, IntsLike, TensorFormat
+
+if TYPE_CHECKING:
+    from cydnn import Handle
+
+    _Described = TypeVar("_Described", TensorDescriptor, FilterDescriptor)
 
 
 class TransformOperations:
     """Methods of `Handle`."""
 
-    def transform_tensor(self, x_desc: TensorDescriptor, x: Any, y_desc: TensorDescriptor, y: Any, *,
-                         alpha: float = 1.0, beta: float = 0.0) -> None:
+    def transform_tensor(self, x_desc: TensorDescriptor, x: Buffer, y_desc: TensorDescriptor, y: Buffer,
+                         *, alpha: float = 1.0, beta: float = 0.0) -> None:
         """y = alpha * x + beta * y, where y has the shape of x, and its own layout and type."""
         cudnnTransformTensor(self, alpha, x_desc, x, beta, y_desc, y)
 
@@ -38,18 +44,20 @@ cdef class TensorTransformDescriptor(Resource):
     the folded side, by a block's size for each count, so folding can only add them and unfolding crop.
     """
 
-    def __init__(self, format: Any = "NCHW", pad_before: Any = (), pad_after: Any = (), fold: Any = (),
-                 direction: Any = "fold") -> None:
+    def __init__(self, format: FormatLike = "NCHW", pad_before: IntsLike = (), pad_after: IntsLike = (),
+                 fold: IntsLike = (),
+                 direction: FoldingDirection | cudnnFoldingDirection_t = "fold") -> None:
         self._create(checked(format, pad_before, pad_after, fold, direction))
 
-    def set(self, format: Any = "NCHW", pad_before: Any = (), pad_after: Any = (), fold: Any = (),
-            direction: Any = "fold") -> Self:
+    def set(self, format: FormatLike = "NCHW", pad_before: IntsLike = (), pad_after: IntsLike = (),
+            fold: IntsLike = (),
+            direction: FoldingDirection | cudnnFoldingDirection_t = "fold") -> Self:
         """Describe another transform."""
         checked(format, pad_before, pad_after, fold, direction).write(self)
         return self
 
     @property
-    def format(self) -> str:
+    def format(self) -> TensorFormat:
         return FORMAT.word(self.contents.format)
 
     @property
@@ -80,7 +88,7 @@ cdef class TensorTransformDescriptor(Resource):
         kind = kinds.Filter if isinstance(x_desc, FilterDescriptor) else kinds.Tensor
         return self.contents.output_shape(kind.contents_of(x_desc, "x_desc").shape)
 
-    def output_descriptor(self, x_desc: Any, dtype: Any = None) -> Any:
+    def output_descriptor(self, x_desc: _Described, dtype: DataTypeLike | None = None) -> _Described:
         """The descriptor of the result, of x's class. NCHW_VECT_C needs a `dtype`, such as "int8x4"."""
         shape = self.output_shape(x_desc)
         if dtype is None:
@@ -88,8 +96,8 @@ cdef class TensorTransformDescriptor(Resource):
         cls = FilterDescriptor if isinstance(x_desc, FilterDescriptor) else TensorDescriptor
         return cls(shape, dtype, self.format)
 
-    def forward(self, handle: Any, x_desc: Any, x: Any, y_desc: Any, y: Any, *, alpha: float = 1.0,
-                beta: float = 0.0) -> None:
+    def forward(self, handle: Handle, x_desc: _Described, x: Buffer, y_desc: _Described, y: Buffer, *,
+                alpha: float = 1.0, beta: float = 0.0) -> None:
         """y = alpha * transform(x) + beta * y, for two tensors or for two sets of filters."""
         call = cudnnTransformFilter if isinstance(x_desc, FilterDescriptor) else cudnnTransformTensorEx
         call(handle, self, alpha, x_desc, x, beta, y_desc, y)

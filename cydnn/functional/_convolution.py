@@ -15,6 +15,7 @@ from cydnn.functional._layouts import Images, by_channel
 from cydnn.functional._operation import MAX_RECIPES, Operation, Recipe, filled
 from cydnn.runtime.errors import ArgumentError, Error
 from cydnn.runtime.layouts import Ints, Layout, as_int, as_ints
+from cydnn.typing import ConvolutionMode
 
 
 class _Geometry:
@@ -23,7 +24,12 @@ class _Geometry:
     def __init__(self, images: Images, x: Ints, w: Ints, *settings: Any) -> None:
         padding, stride, dilation, groups, math_type = _resolved(images, w, *settings)
         compute_type = "float64" if images.dtype == "float64" else "float32"
-        rest = groups, "cross_correlation", compute_type, math_type
+        rest: tuple[int, ConvolutionMode, str, Any] = (
+            groups,
+            "cross_correlation",
+            compute_type,
+            math_type,
+        )
         y = Convolution.of(padding, stride, dilation, *rest, images.ndim).output_shape(x, w)
         row = images.for_cudnn
         self.conv = ConvolutionDescriptor(row(padding, 0), row(stride), row(dilation), *rest)

@@ -9,6 +9,7 @@ from typing import Any, NamedTuple
 from cydnn.descriptors.tensor import FilterDescriptor, TensorDescriptor
 from cydnn.runtime.errors import ArgumentError, ArgumentTypeError
 from cydnn.runtime.layouts import Ints, Layout, as_ints
+from cydnn.typing import Format
 
 
 def dense_like(layout: Layout) -> Layout:
@@ -16,12 +17,12 @@ def dense_like(layout: Layout) -> Layout:
     return Layout.packed(layout.dtype, layout.shape) if layout.overlaps else layout.compacted()
 
 
-def format_of(layout: Layout) -> str:
+def format_of(layout: Layout) -> Format:
     """NHWC if the channels are innermost, with or without gaps, and else NCHW."""
     return dense_like(layout).format or "NCHW"
 
 
-def tensor(shape: Ints, dtype: Any, format: str = "NCHW") -> TensorDescriptor:
+def tensor(shape: Ints, dtype: Any, format: Format = "NCHW") -> TensorDescriptor:
     """A descriptor. One of an empty shape is never used, but lets the settings be checked."""
     return TensorDescriptor([size or 1 for size in shape], dtype, format)
 
@@ -56,7 +57,7 @@ class Images(NamedTuple):
     """
 
     dtype: Any
-    format: str
+    format: Format
     ndim: int
     batched: bool
 

@@ -34,7 +34,7 @@ class _Geometry:
         y_shape = pooling.output_shape(x_shape, bool(ceil))
         pooling.check_windows(x_shape, y_shape)
         row = images.for_cudnn
-        self.pool = PoolingDescriptor(row(window), row(padding, 0), row(stride), mode)
+        self.pool = PoolingDescriptor(row(window), row(padding, 0), row(stride), pooling.mode)
         self.x, self.x_desc = images.layout(x_shape), images.tensor(x_shape)
         self.y, self.y_desc = images.layout(y_shape), images.tensor(y_shape)
 

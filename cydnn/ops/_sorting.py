@@ -36,7 +36,7 @@ def _program(dtype: np.dtype[Any], rows: int, length: int, descending: bool) -> 
     def in_numpy(addresses: Sequence[int], numbers: Any) -> None:
         keys, places = (
             Layout.packed(t, (rows, 1 << bits)).at(address)[:, :length]
-            for t, address in zip((dtype, np.int32), addresses, strict=True)
+            for t, address in zip((dtype, np.dtype(np.int32)), addresses, strict=True)
         )
         order = np.argsort(keys[:, ::-1] if descending else keys, kind="stable")
         places[...] = length - 1 - order[:, ::-1] if descending else order

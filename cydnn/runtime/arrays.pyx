@@ -7,9 +7,10 @@ from cydnn.runtime.memory cimport ESCAPED, OURS, Memory, allocate, set_layout
 from cydnn.runtime.streams cimport Stream, any_capture, default_stream, to_stream
 
 import numbers
-from typing import Any, NoReturn, Self
+from typing import TYPE_CHECKING, Any, NoReturn, Self, TypeAlias
 
 import numpy as np
+from numpy.typing import ArrayLike
 
 from cydnn.runtime import copies, devices, driver, export, memory
 from cydnn.runtime.dtypes import as_dtype
@@ -18,6 +19,12 @@ from cydnn.runtime.errors import (
     host_memory)
 from cydnn.runtime.launch import locate
 from cydnn.runtime.layouts import Layout, as_format, as_ints, as_shape, layout_of_numpy
+from cydnn.typing import Array, DeviceLike, DTypeLike, Format, IntsLike, StreamLike
+
+if TYPE_CHECKING:
+    from types import EllipsisType
+
+    _Index: TypeAlias = int | np.integer[Any] | slice | EllipsisType | None
 
 cdef enum:
     PORTABLE = 1
@@ -31,7 +38,9 @@ cdef class DeviceArray(Memory):
     cuDNN. Where a method takes `stream`, the default is the one that last wrote the array.
     """
 
-    def __init__(self, *args: Any, **kwargs: Any) -> None:
+    layout: Layout
+
+    def __init__(self, *args: object, **kwargs: object) -> None:
         raise ArgumentTypeError("make a DeviceArray with cydnn.empty, zeros or to_device")
 
     @property
@@ -61,7 +70,7 @@ cdef class DeviceArray(Memory):
         return self.layout.size * self.geometry.itemsize
 
     @property
-    def format(self) -> str | None:
+    def format(self) -> Format | None:
         """Either "NCHW" or "NHWC", or None for any other strides."""
         return self.layout.format
 
@@ -100,7 +109,7 @@ cdef class DeviceArray(Memory):
     def __hash__(self) -> int:
         return object.__hash__(self)
 
-    def __array__(self, dtype: Any = None, copy: Any = None) -> NoReturn:
+    def __array__(self, dtype: object = None, copy: object = None) -> NoReturn:
         raise ArgumentTypeError("a DeviceArray is not in NumPy's memory; call its to_host()")
 
     def __reduce__(self) -> NoReturn:
@@ -119,7 +128,7 @@ cdef class DeviceArray(Memory):
         result.allocation, result._owner = self.allocation, self._owner
         return result
 
-    def __getitem__(self, index: Any, /) -> "DeviceArray":
+    def __getitem__(self, index: _Index | tuple[_Index, ...], /) -> "DeviceArray":
         parts = index if isinstance(index, tuple) else (index,)
         for part in parts:
             if isinstance(part, bool) or not (
@@ -135,7 +144,7 @@ cdef class DeviceArray(Memory):
             raise ArgumentError(str(error)) from None
         return self._view_of(ghost)
 
-    def reshape(self, *shape: Any) -> "DeviceArray":
+    def reshape(self, *shape: IntsLike) -> "DeviceArray":
         """The same elements, in row-major order, under another shape. One size may be -1."""
         wanted = as_ints(shape[0] if len(shape) == 1 else shape, "shape")
         try:
@@ -151,7 +160,7 @@ cdef class DeviceArray(Memory):
             raise ArgumentError(f"{self!r} has gaps, so it has no flat view; copy() it first")
         return self._view_of(Layout.packed(self.dtype, (self.size,)).at(self.ptr))
 
-    def transpose(self, *axes: Any) -> "DeviceArray":
+    def transpose(self, *axes: IntsLike) -> "DeviceArray":
         """The axes in another order; reversed, if none is given."""
         order = as_ints(axes[0] if len(axes) == 1 else axes, "axes") if axes else None
         try:
@@ -159,7 +168,7 @@ cdef class DeviceArray(Memory):
         except ValueError as error:
             raise ArgumentError(f"cannot transpose {self.shape} by {order}: {error}") from None
 
-    def view(self, dtype: Any) -> "DeviceArray":
+    def view(self, dtype: DTypeLike) -> "DeviceArray":
         """The same bytes as another element type. A change of width scales the last axis."""
         wanted = as_dtype(dtype)
         try:
@@ -178,12 +187,12 @@ cdef class DeviceArray(Memory):
             return default_stream(self.geometry.device)
         return self.allocation.writer
 
-    def fill(self, value: Any, *, stream: Any = None) -> Self:
+    def fill(self, value: complex | np.generic, *, stream: StreamLike | None = None) -> Self:
         """Set every element to a number."""
         copies.fill(self, value, self._stream(stream))
         return self
 
-    def copy(self, *, format: Any = None, stream: Any = None) -> "DeviceArray":
+    def copy(self, *, format: Format | None = None, stream: StreamLike | None = None) -> "DeviceArray":
         """A dense copy, in `format` or else in this array's order of axes."""
         cdef Stream queue = self._stream(stream)
         result = new_array(self.layout.compacted() if format is None else
@@ -191,7 +200,8 @@ cdef class DeviceArray(Memory):
         copies.copy(result, self, queue)
         return result
 
-    def copy_from(self, source: Any, *, stream: Any = None, blocking: bool = True) -> Self:
+    def copy_from(self, source: ArrayLike | Array, *, stream: StreamLike | None = None,
+                  blocking: bool = True) -> Self:
         """Copy in a NumPy array, or any library's array on the same device, of the same shape.
 
         Host values are converted to this array's dtype, but not from floats to ints. With
@@ -212,7 +222,7 @@ cdef class DeviceArray(Memory):
         copies.copy(self, source, queue)
         return self
 
-    def to_host(self, *, out: np.ndarray[Any, Any] | None = None, stream: Any = None,
+    def to_host(self, *, out: np.ndarray[Any, Any] | None = None, stream: StreamLike | None = None,
                 blocking: bool = True) -> np.ndarray[Any, Any]:
         """A NumPy copy, made after all work on the array. It has the same order of axes in memory.
 
@@ -262,7 +272,7 @@ cdef class DeviceArray(Memory):
         self.close()
 
     def __dlpack__(self, *, stream: int | None = None, max_version: tuple[int, int] | None = None,
-                   dl_device: tuple[int, int] | None = None, copy: bool | None = None) -> Any:
+                   dl_device: tuple[int, int] | None = None, copy: bool | None = None) -> object:
         if dl_device is not None and tuple(dl_device) != self.__dlpack_device__():
             raise ExportError(f"the array is on {devices.describe(self.geometry.device)}")
         return export.capsule(self.copy() if copy else self, stream,
@@ -319,7 +329,8 @@ cdef object staged(object source, object layout):
         return source
     as_dtype(source.dtype.newbyteorder("="))
     whole = layout.dtype.kind in "iub"
-    if (whole and source.dtype.kind not in "iub") or source.dtype.kind == "c" != layout.dtype.kind:
+    drops_imaginary = source.dtype.kind == "c" and layout.dtype.kind != "c"
+    if (whole and source.dtype.kind not in "iub") or drops_imaginary:
         raise ArgumentTypeError(f"copying {source.dtype} into {layout.dtype} would lose values; "
                                 f"convert it with astype() first")
     host = host_array(layout)
@@ -340,12 +351,13 @@ cdef DeviceArray new_array(object layout, Stream stream):
     return array
 
 
-def allocate_layout(layout: Layout, device: Any = None, stream: Any = None) -> DeviceArray:
+def allocate_layout(layout: Layout, device: DeviceLike | None = None,
+                    stream: StreamLike | None = None) -> DeviceArray:
     """An uninitialised array with any strides."""
     return new_array(layout, to_stream(stream, device))
 
 
-def array_at(address: int, layout: Layout, device: int, owner: Any = None) -> DeviceArray:
+def array_at(address: int, layout: Layout, device: int, owner: object = None) -> DeviceArray:
     """A view of memory on the device with this ordinal. It keeps `owner` alive, and if that is a
     `DeviceArray`, shares its tracking of streams.
     """
@@ -359,21 +371,21 @@ def array_at(address: int, layout: Layout, device: int, owner: Any = None) -> De
     return array
 
 
-def empty(shape: Any, dtype: Any = "float32", *, device: Any = None, stream: Any = None,
-          format: Any = "NCHW") -> DeviceArray:
+def empty(shape: IntsLike, dtype: DTypeLike = "float32", *, device: DeviceLike | None = None,
+          stream: StreamLike | None = None, format: Format = "NCHW") -> DeviceArray:
     """An uninitialised array. `shape` is (N, C, spatial) in either `format`."""
     layout = Layout.packed(as_dtype(dtype), as_shape(shape), as_format(format))
     return new_array(layout, to_stream(stream, device))
 
 
-def zeros(shape: Any, dtype: Any = "float32", *, device: Any = None, stream: Any = None,
-          format: Any = "NCHW") -> DeviceArray:
+def zeros(shape: IntsLike, dtype: DTypeLike = "float32", *, device: DeviceLike | None = None,
+          stream: StreamLike | None = None, format: Format = "NCHW") -> DeviceArray:
     """An array of zeros. `shape` is (N, C, spatial) in either `format`."""
     return empty(shape, dtype, device=device, stream=stream, format=format).fill(0, stream=stream)
 
 
-def to_device(array: Any, dtype: Any = None, *, device: Any = None, stream: Any = None,
-              format: Any = "NCHW") -> DeviceArray:
+def to_device(array: ArrayLike, dtype: DTypeLike | None = None, *, device: DeviceLike | None = None,
+              stream: StreamLike | None = None, format: Format = "NCHW") -> DeviceArray:
     """A copy of a NumPy array, of the same shape, laid out in `format` and converted to `dtype`."""
     host = as_numpy(array)
     result = empty(host.shape, host.dtype.newbyteorder("=") if dtype is None else dtype,
@@ -390,8 +402,8 @@ cdef class _Pinned:
         destroy(self.device, api.cuMemFreeHost, self.data)
 
 
-def empty_pinned(shape: Any, dtype: Any = "float32", *, device: Any = None,
-                 format: Any = "NCHW") -> np.ndarray[Any, Any]:
+def empty_pinned(shape: IntsLike, dtype: DTypeLike = "float32", *, device: DeviceLike | None = None,
+                 format: Format = "NCHW") -> np.ndarray[Any, Any]:
     """An uninitialised NumPy array in page-locked memory, for fast and asynchronous copies."""
     cdef _Pinned block = _Pinned()
     layout = Layout.packed(as_dtype(dtype), as_shape(shape), as_format(format))

@@ -30,7 +30,7 @@ class Compiled(NamedTuple):
 
 
 @lru_cache(1)
-def _disk(folder: str) -> Any:
+def _disk(folder: str) -> Any:  # noqa: ANN401 (cuda.core has no types)
     from cuda.core.utils import FileStreamProgramCache
 
     with suppress(OSError):

@@ -6,10 +6,11 @@ import os
 import re
 import threading
 from functools import cache
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 from cydnn.runtime import driver
 from cydnn.runtime.errors import ArgumentError
+from cydnn.typing import DeviceLike
 
 CPU = -1
 Device = int | str
@@ -44,7 +45,7 @@ def _reference_only() -> bool:
     return os.environ.get("CYDNN_DEVICE", "").strip().lower() == "cpu"
 
 
-def resolve(device: Any) -> int:
+def resolve(device: DeviceLike | None) -> int:
     """The ordinal for an int, "cpu", "cuda:1", another library's device, or None (the default)."""
     if device is None:
         if _default.ordinal is not None:
@@ -87,7 +88,7 @@ def device_count() -> int:
     return 0 if driver.unusable() else _gpus()
 
 
-def set_device(device: Any) -> None:
+def set_device(device: DeviceLike | None) -> None:
     """Set the default device of this thread; on the main thread, of all that have not set one.
 
     None goes back to `CYDNN_DEVICE`, or GPU 0. No other library's current device changes.

@@ -6,7 +6,7 @@ The int is DLPack's type code times 256 plus the width in bits, so a foreign arr
 from __future__ import annotations
 
 from functools import cache
-from typing import Any
+from typing import Any, cast
 
 import numpy as np
 
@@ -31,11 +31,11 @@ def _named(name: str) -> np.dtype[Any]:
     if name.startswith(("bfloat", "float8")):
         import ml_dtypes  # 30 ms, so only for those who use its types
 
-        return np.dtype(getattr(ml_dtypes, name))
+        return cast(np.dtype[Any], np.dtype(getattr(ml_dtypes, name)))
     return np.dtype(name)
 
 
-def as_dtype(spec: Any) -> np.dtype[Any]:
+def as_dtype(spec: Any) -> np.dtype[Any]:  # noqa: ANN401 (it checks whatever it is given)
     """The dtype that a name, a NumPy type or a PyTorch dtype stands for."""
     if type(spec).__module__ == "torch":
         spec = str(spec).removeprefix("torch.")
@@ -67,7 +67,7 @@ def dtype_of(code: int) -> np.dtype[Any]:
     return _named(_NAMES[code])
 
 
-def as_element(value: Any, dtype: np.dtype[Any]) -> np.ndarray[Any, Any]:
+def as_element(value: object, dtype: np.dtype[Any]) -> np.ndarray[Any, Any]:
     """A number as one element of `dtype`, refused if the type cannot hold it."""
     if not isinstance(value, (int, float, complex, np.generic)) or isinstance(value, np.flexible):
         raise ArgumentTypeError(f"expected a number, not {type(value).__name__}")

@@ -8,6 +8,7 @@ from cydnn.runtime.dlpack cimport DL_CPU, DL_CUDA, DL_IS_COPIED, Managed, Tensor
 from cydnn.runtime.driver cimport CPU, check, ended
 from cydnn.runtime.launch cimport Launch, launch_on
 from cydnn.runtime.memory cimport ESCAPED, LENT, Allocation, Memory, View, get_layout
+from cydnn.runtime.stream_numbers cimport LEGACY, PER_THREAD
 from cydnn.runtime.streams cimport default_stream, in_capture, stream_at
 
 import sys
@@ -20,8 +21,6 @@ from cydnn.runtime.streams import release_finished
 
 cdef enum:
     UNORDERED = -1
-    LEGACY = 1
-    PER_THREAD = 2
     MAX_BORROWERS = 8
 
 

@@ -10,13 +10,14 @@ import ctypes
 import threading
 import weakref
 from contextlib import suppress
-from typing import Any
+from typing import TypeAlias
 
 from cydnn.runtime import devices, driver
 from cydnn.runtime.errors import ArrayIndexError
 
 # The reporter's number, or 0; the index; and the size that it had to be below.
 _Record = ctypes.c_int64 * 3
+_Words: TypeAlias = "ctypes.Array[ctypes.c_int64]"  # a `_Record`
 _PORTABLE_AND_MAPPED = 3
 # Records are allocated in bulk, since an allocation would spoil another thread's capture.
 _RECORDS_AT_ONCE = 1024
@@ -45,11 +46,11 @@ class _Pool:
 
     def __init__(self, device: int) -> None:
         self.device = device
-        self.unused: list[Any] = []
-        self.abandoned: list[Any] = []  # by threads that have ended
+        self.unused: list[_Words] = []
+        self.abandoned: list[_Words] = []  # by threads that have ended
         self.of_graphs = self.take()
 
-    def take(self) -> Any:
+    def take(self) -> _Words:
         """A blank record."""
         for source in self.abandoned, self.unused:
             with suppress(IndexError):
@@ -61,7 +62,7 @@ class _Pool:
         self.unused += others
         return first
 
-    def _allocate(self) -> Any:
+    def _allocate(self) -> ctypes.Array[_Words]:
         block = _Record * _RECORDS_AT_ONCE
         if self.device == devices.CPU:
             return block()

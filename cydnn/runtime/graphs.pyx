@@ -9,12 +9,13 @@ from cydnn.runtime.streams cimport Stream, note_capture, to_stream
 
 from collections.abc import Iterator
 from contextlib import suppress
-from typing import Any, Self
+from typing import Self
 
 from cydnn.runtime import driver
 from cydnn.runtime.errors import Error, StateError
 from cydnn.runtime.layouts import Layout
 from cydnn.runtime.scopes import contextmanager
+from cydnn.typing import Array, StreamLike
 
 
 @cython.final
@@ -49,7 +50,7 @@ cdef class CudaGraph:
     cdef Stream stream
     cdef dict arrays, kept
 
-    def __init__(self, stream: Any) -> None:
+    def __init__(self, stream: StreamLike | None) -> None:
         self.stream = to_stream(stream, None)
         self.arrays, self.kept = {}, {}
 
@@ -57,16 +58,18 @@ cdef class CudaGraph:
         if self.executable != NULL:
             destroy(CPU, api.cuGraphExecDestroy, self.executable)
 
-    def _uses(self, array: Any, write: bool, address: int, layout: Layout) -> None:
+    def _uses(self, array: Array, write: bool, address: int, layout: Layout) -> None:
+        """Note an array of a captured call, which each launch orders and checks."""
         cdef _Use use = self.arrays.setdefault((id(array), address, layout), _Use())
         use.array, use.write = array, use.write or write
         use.captured.data = <char*> <size_t> address
         set_layout(&use.captured, layout)
 
-    def _keeps(self, thing: Any) -> None:
+    def _keeps(self, thing: object) -> None:
+        """Keep `thing` alive for as long as the graph."""
         self.kept[id(thing)] = thing
 
-    def launch(self, stream: Any = None) -> None:
+    def launch(self, stream: StreamLike | None = None) -> None:
         """Run the graph on `stream`; by default the one that the handle had before the capture."""
         cdef int status
         cdef _Use use

@@ -13,6 +13,7 @@ from cydnn.runtime.driver cimport CPU, check, enter, leave
 from cydnn.runtime.foreign cimport Origin, read
 from cydnn.runtime.memory cimport (
     ESCAPED, LENT, OURS, Allocation, Memory, View, get_layout, in_dry_run)
+from cydnn.runtime.stream_numbers cimport LEGACY
 from cydnn.runtime.streams cimport Stream, in_capture, note_capture
 
 from typing import Any
@@ -23,7 +24,6 @@ from cydnn.runtime.layouts import Layout
 from cydnn.runtime.memory import borrowers
 
 cdef enum:
-    LEGACY = 1
     UNORDERED = -1
 
 

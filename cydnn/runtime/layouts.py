@@ -8,19 +8,23 @@ from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
+from numpy.typing import DTypeLike
 
 from cydnn.runtime.errors import ArgumentError, ArgumentTypeError, RangeError
+from cydnn.typing import Format
 
 MAX_RANK = 8
+ALLOCATION_ALIGNMENT = 256  # the bytes that CUDA aligns an allocation to
+VECTOR_ALIGNMENT = 16  # the bytes of a kernel's widest load
 Ints = tuple[int, ...]
 
-_FORMATS = {
+_FORMATS: dict[str, Format] = {
     **dict.fromkeys(("NCHW", "NCDHW", "NCW"), "NCHW"),
     **dict.fromkeys(("NHWC", "NDHWC", "NWC"), "NHWC"),
 }
 
 
-def as_int(value: Any, name: str) -> int:
+def as_int(value: Any, name: str) -> int:  # noqa: ANN401 (it checks whatever it is given)
     """An int of any integer type."""
     try:
         return operator.index(value)
@@ -28,7 +32,7 @@ def as_int(value: Any, name: str) -> int:
         raise ArgumentTypeError(f"{name} must be an int, not {type(value).__name__}") from None
 
 
-def as_ints(values: Any, name: str, repeat: int = 1) -> Ints:
+def as_ints(values: Any, name: str, repeat: int = 1) -> Ints:  # noqa: ANN401 (likewise)
     """A sequence of ints as a tuple. A bare int stands for `repeat` of itself."""
     try:
         if isinstance(values, (int, np.integer)):
@@ -42,7 +46,7 @@ def as_ints(values: Any, name: str, repeat: int = 1) -> Ints:
         ) from None
 
 
-def as_shape(values: Any) -> Ints:
+def as_shape(values: object) -> Ints:
     """A checked shape."""
     shape = as_ints(values, "shape")
     if len(shape) > MAX_RANK:
@@ -54,7 +58,7 @@ def as_shape(values: Any) -> Ints:
     return shape
 
 
-def as_format(format: Any) -> str:
+def as_format(format: object) -> Format:
     """Either "NCHW" or "NHWC", from a name of any rank or from cuDNN's constant."""
     name = getattr(format, "name", format)
     if isinstance(name, str) and (found := _FORMATS.get(name.upper().split("TENSOR_")[-1])):
@@ -82,7 +86,7 @@ class Layout(NamedTuple):
     strides: Ints
 
     @classmethod
-    def packed(cls, dtype: Any, shape: Sequence[int], format: str = "NCHW") -> Layout:
+    def packed(cls, dtype: DTypeLike, shape: Sequence[int], format: str = "NCHW") -> Layout:
         """The layout with no gaps."""
         return cls(np.dtype(dtype), tuple(shape), packed_strides(shape, format))
 
@@ -114,11 +118,11 @@ class Layout(NamedTuple):
         return tuple(sorted(range(rank), key=lambda axis: -abs(self.strides[axis])))
 
     @property
-    def format(self) -> str | None:
+    def format(self) -> Format | None:
         """Either "NCHW" or "NHWC", or None for any other strides."""
-        names = ("NCHW", "NHWC")
+        names: tuple[Format, ...] = ("NCHW", "NHWC")
         exact = (name for name in names if self.strides == packed_strides(self.shape, name))
-        return next(exact, None) or next(filter(self.is_packed, names), None)
+        return next(exact, None) or next((name for name in names if self.is_packed(name)), None)
 
     def is_packed(self, format: str) -> bool:
         """Whether the strides are those of `format`, axes of size 1 aside."""

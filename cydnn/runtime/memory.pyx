@@ -12,18 +12,17 @@ from cydnn.runtime.streams cimport Stream, any_capture, in_capture
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from functools import cache
-from typing import Any
 
 from cydnn.runtime import devices, driver, dry_runs, dtypes, faults
 from cydnn.runtime.devices import MemoryUsage
 from cydnn.runtime.dry_runs import DryRun
 from cydnn.runtime.errors import ArgumentError, OutOfMemoryError, StateError
-from cydnn.runtime.layouts import Layout
+from cydnn.runtime.layouts import ALLOCATION_ALIGNMENT, Layout
 from cydnn.runtime.streams import release_finished
+from cydnn.typing import DeviceLike
 
 cdef enum:
     OUT_OF_MEMORY = 2
-    HOST_ALIGNMENT = 256  # as on the GPU, so that alignment checks agree
     MAX_READERS = 8
     PARKED_LIMIT = 256 << 20
     LEAST_PARKED = 64 << 10  # what a smaller block counts as, so that their number has a limit too
@@ -82,7 +81,7 @@ def _side_stream(device: int) -> Stream:
     return Stream(device)
 
 
-def synchronize(device: Any = None) -> None:
+def synchronize(device: DeviceLike | None = None) -> None:
     """Wait until all work on a device is done, that of other libraries too."""
     global parked_bytes
     ordinal = devices.resolve(device)
@@ -101,7 +100,7 @@ def synchronize(device: Any = None) -> None:
     faults.check(ordinal)
 
 
-def release_memory(device: Any = None) -> None:
+def release_memory(device: DeviceLike | None = None) -> None:
     """Wait for a device, and hand the memory that no array uses back to the driver."""
     ordinal = devices.resolve(device)
     cdef int at
@@ -121,7 +120,7 @@ def trim_pool(device: int) -> None:
         driver.call(device, "cuMemPoolTrimTo", _pool(device), 0)
 
 
-def memory_usage(device: Any = None) -> MemoryUsage:
+def memory_usage(device: DeviceLike | None = None) -> MemoryUsage:
     """The bytes that cydnn's arrays and workspaces use on a device, and that its pool holds."""
     cdef int ordinal = devices.resolve(device)
     cdef Ledger* ledger = ledger_of(ordinal)
@@ -129,7 +128,7 @@ def memory_usage(device: Any = None) -> MemoryUsage:
     return MemoryUsage(ledger.used, reserved, ledger.peak)
 
 
-def reset_peak_memory(device: Any = None) -> None:
+def reset_peak_memory(device: DeviceLike | None = None) -> None:
     """Let the `peak` of `cydnn.memory_usage` begin again from what is in use now."""
     cdef Ledger* ledger = ledger_of(devices.resolve(device))
     ledger.peak = ledger.used
@@ -222,7 +221,8 @@ cdef int take(Allocation allocation, bint capturing) except -1:
     if allocation.nbytes > ledger.bound - min(ledger.used, ledger.bound):
         return 0
     if device == CPU:
-        if posix_memalign(&data, HOST_ALIGNMENT, allocation.nbytes):
+        # As on the GPU, so that alignment checks agree.
+        if posix_memalign(&data, ALLOCATION_ALIGNMENT, allocation.nbytes):
             return 0
         allocation.data = <char*> data
     elif not take_from_pool(allocation):

@@ -9,7 +9,11 @@ cimport cython
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager
 from functools import wraps
-from typing import Any
+from typing import TYPE_CHECKING, Any, ParamSpec, TypeVar
+
+if TYPE_CHECKING:
+    _P = ParamSpec("_P")
+    _T = TypeVar("_T")
 
 
 @cython.final
@@ -27,8 +31,8 @@ cdef class _Scope:
 
 
 def contextmanager(
-    function: Callable[..., Iterator[Any]]
-) -> Callable[..., AbstractContextManager[Any, None]]:
+    function: Callable[_P, Iterator[_T]]
+) -> Callable[_P, AbstractContextManager[_T, None]]:
     """For a generator in Cython. An exception in the block reaches it as `GeneratorExit`."""
     def scope(*args: Any, **kwargs: Any) -> Any:
         cdef _Scope made = _Scope.__new__(_Scope)

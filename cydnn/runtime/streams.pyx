@@ -4,19 +4,22 @@ cimport cython
 
 from cydnn.runtime.driver cimport (
     CPU, Aside, api, begin_aside, check, destroy, end_aside, enter, leave)
+from cydnn.runtime.stream_numbers cimport LEGACY, PER_THREAD
 
 import threading
 import time
 import weakref
 from collections import deque
-from typing import Any, Self
+from typing import TYPE_CHECKING, Self
 
 from cydnn.runtime import devices, driver, faults
 from cydnn.runtime.errors import ArgumentError, ArgumentTypeError, RangeError, StateError
+from cydnn.typing import DeviceLike, StreamLike
+
+if TYPE_CHECKING:
+    from cydnn import CudaGraph
 
 cdef enum:
-    LEGACY = 1
-    PER_THREAD = 2
     NON_BLOCKING = 1
     NO_TIMING = 2
     NOT_READY = 600
@@ -60,7 +63,11 @@ cdef class Stream:
     `Stream.from_handle` wraps one from elsewhere. On the reference device all work is done at once.
     """
 
-    def __init__(self, device: Any = None, *, priority: int = 0, blocking: bool = False) -> None:
+    _ordinal: int  # the GPU's number, or `devices.CPU`
+    _recording: CudaGraph | None  # the graph that `Handle.capture` is recording on it
+
+    def __init__(self, device: DeviceLike | None = None, *, priority: int = 0,
+                 blocking: bool = False) -> None:
         if self._owned or self._owner is not None:
             raise StateError("this Stream is already made")
         self._ordinal = devices.resolve(device)
@@ -76,7 +83,7 @@ cdef class Stream:
             destroy(self._ordinal, api.cuStreamDestroy_v2, self.raw)
 
     @staticmethod
-    def from_handle(stream: Any, device: Any = None) -> "Stream":
+    def from_handle(stream: StreamLike | None, device: DeviceLike | None = None) -> "Stream":
         """A stream of PyTorch, CuPy, Numba or cuda.core, a `cudaStream_t` as an int, or None for
         the default stream. The object is kept alive; an int must outlive the arrays used on it.
         """
@@ -113,7 +120,7 @@ cdef class Stream:
         release_finished()
         faults.check(self._ordinal)
 
-    def wait(self, other: Any) -> None:
+    def wait(self, other: Event | StreamLike | None) -> None:
         """Make later work on this stream wait for an `Event`, or for all now on another stream."""
         cdef bint pushed
         if type(other) is not Event:
@@ -266,7 +273,7 @@ cdef Stream to_stream(object stream, object device):
 cdef class Event:
     """A point in a stream, to wait for or to time."""
 
-    def __init__(self, device: Any = None, *, timing: bool = True) -> None:
+    def __init__(self, device: DeviceLike | None = None, *, timing: bool = True) -> None:
         cdef bint pushed
         if self.raw != NULL:
             raise StateError("this Event is already made")
@@ -303,12 +310,13 @@ cdef class Event:
         end_aside(aside)
         return status != NOT_READY and check(status, "cuEventQuery") == 0
 
-    def record(self, stream: Any = None) -> Self:
+    def record(self, stream: StreamLike | None = None) -> Self:
         """Place the event after all that is now on a stream."""
         self._usable()
         return self._record(to_stream(stream, self.device))
 
     def _record(self, stream: Stream) -> Self:
+        """`record`, also on a stream that is closed."""
         cdef bint pushed
         if self._ordinal == CPU:
             self._moment = time.perf_counter()

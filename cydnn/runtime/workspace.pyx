@@ -14,16 +14,16 @@ from typing import Any
 from cydnn.runtime import driver, dry_runs, memory
 from cydnn.runtime.arrays import DeviceArray
 from cydnn.runtime.errors import ArgumentError, ArgumentTypeError, Error, OutOfMemoryError
-from cydnn.runtime.layouts import Layout, as_int
+from cydnn.runtime.layouts import ALLOCATION_ALIGNMENT, Layout, as_int
+from cydnn.typing import Array, DeviceLike, StreamLike
 
 cdef enum:
     MAX_BUFFERS = 16
-    GRAIN = 256
 
 cdef object everyone = weakref.WeakValueDictionary()
 
 
-def as_limit(limit: Any, name: str) -> int | None:
+def as_limit(limit: object, name: str) -> int | None:
     """A checked limit in bytes."""
     if limit is None:
         return None
@@ -47,7 +47,7 @@ cdef class Workspace:
         everyone[id(self)] = self
 
     def __init__(self, limit: int | None = None, *,
-                 allocator: Callable[[int], Any] | None = None) -> None:
+                 allocator: Callable[[int], Array] | None = None) -> None:
         if allocator is not None and not callable(allocator):
             raise ArgumentTypeError(f"allocator must be callable, not {type(allocator).__name__}")
         self._limit, self._allocator = as_limit(limit, "limit"), allocator
@@ -65,7 +65,8 @@ cdef class Workspace:
     def __repr__(self) -> str:
         return f"<Workspace of {self.nbytes:,} bytes, limit={self._limit}>"
 
-    def get(self, nbytes: int, *, device: Any = None, stream: Any = None) -> DeviceArray | Any:
+    def get(self, nbytes: int, *, device: DeviceLike | None = None,
+            stream: StreamLike | None = None) -> DeviceArray | Any:
         """A buffer of at least `nbytes` for a `capi` call on `stream`; good until the next `get`."""
         cdef Stream queue = to_stream(stream, device)
         size = as_limit(as_int(nbytes, "nbytes"), "nbytes")
@@ -107,7 +108,7 @@ cdef class Workspace:
         if self._limit is not None and nbytes > self._limit:
             raise OutOfMemoryError(f"the call needs a workspace of {nbytes:,} bytes, and the limit "
                                    f"is {self._limit:,}")
-        size = (nbytes + GRAIN - 1) // GRAIN * GRAIN
+        size = (nbytes + ALLOCATION_ALIGNMENT - 1) // ALLOCATION_ALIGNMENT * ALLOCATION_ALIGNMENT
         if in_dry_run():
             return stand_in((self, key), size, stream)
         old = self._buffers.get(key, (None, 0))[1]

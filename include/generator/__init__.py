@@ -18,6 +18,7 @@ def generate(root: Path) -> None:
         folder / "__init__.py": "",
         folder / "types.py": modules.types(api),
         folder / "kinds.py": modules.kinds(api),
+        folder / "classes.py": modules.classes(api),
     }
     for name in LIBRARIES:
         part = whole.only(name)

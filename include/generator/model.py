@@ -55,13 +55,18 @@ class Type:
         return NUMBERS[self.name][2] if self.sort == "number" else "i"
 
     @property
+    def class_path(self) -> str:
+        """Of an opaque type, its class with the module in front."""
+        if self.cls:
+            return f"cydnn.{self.cls}"
+        return f"cydnn._calls.families.{self.family}.{self.private_cls}"
+
+    @property
     def python(self) -> str:
         """The annotation for a value that comes back."""
         if self.sort == "number":
             return "float" if self.format in "fd" else "int"
-        if self.sort == "opaque":
-            return f"cydnn.{self.cls}" if self.cls else "Any"
-        return self.c_name
+        return self.class_path if self.sort == "opaque" else self.c_name
 
 
 @dataclass

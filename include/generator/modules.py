@@ -18,32 +18,49 @@ from cydnn._calls.marshal import CEnum
 
 if TYPE_CHECKING:
     import cydnn
+    from cydnn.typing import Buffer
 """
 _STUB_HEAD = """\
 from collections.abc import Sequence
 from typing import Any
 
-import cydnn
+import numpy as np
+from numpy.typing import NDArray
+
+import cydnn._calls.families.backend
+import cydnn._calls.families.fused_ops
 from cydnn._calls.generated.types import *
+from cydnn.typing import Buffer, StreamLike
 """
+_ACCEPTED = {
+    "enum": "int",
+    "array": "Sequence[int] | NDArray[np.integer[Any]]",
+    "scalar": "float",
+    "value": "float",
+    "stream": "StreamLike | None",
+    "moded": "float | Sequence[float] | Buffer",
+}
 
 
 def _returned(p: Parameter) -> str:
-    if p.role in ("kept", "moded"):
-        return "Any"
+    """`| Any` marks what depends on an earlier call, so that callers need not test for it."""
+    if p.role == "moded":
+        return "float | Any"
     assert p.type
+    if p.role == "kept":
+        return f"{p.type.python} | None" if p.type.sort == "opaque" else "cydnn.DeviceArray | Any"
     return f"list[{p.type.python}]" if p.bound else p.type.python
 
 
-def _accepted(p: Parameter) -> str:
-    if p.role in ("handle", "descriptor", "number", "struct"):
-        assert p.type
-        annotation = p.type.python
-    else:
-        known = {"enum": "int", "array": "Sequence[int]", "scalar": "float", "value": "float"}
-        annotation = known.get(p.role, "Any")
+def _accepted(f: Function, p: Parameter) -> str:
     if p.mode == "Answer":
-        return f"{annotation} = None"
+        return "Buffer | None = None"
+    if p.role == "buffer":
+        if p.count:
+            return "Sequence[Buffer] | Buffer"
+        may_be_unused = f.library == "cudnn" and not f.named(p.bound)  # if its expression says so
+        return "Buffer | None" if p.optional or may_be_unused else "Buffer"
+    annotation = _ACCEPTED[p.role] if p.role in _ACCEPTED or not p.type else p.type.python
     return f"{annotation} | None" if p.optional else annotation
 
 
@@ -66,8 +83,9 @@ def types(api: Api) -> str:
         layout = []
         for name, (item, count) in struct.fields.items():
             if struct.name in passed:  # fields that are left out are zero, as in C
+                buffer = "Buffer | None = None"
                 number = f"{item.python if item.sort == 'number' else 'int'} = 0"
-                lines.append(f"    {name}: {'Any = None' if name in struct.buffers else number}")
+                lines.append(f"    {name}: {buffer if name in struct.buffers else number}")
             elif name != "reserved":
                 lines.append(f"    {name}: {item.python}")
             enum_name = item.c_name if item.sort == "enum" else None
@@ -86,11 +104,16 @@ def kinds(api: Api) -> str:
     for t in api.of_sort("opaque"):
         create, destroy = api.acting_on(t, "new"), api.acting_on(t, "descriptor", "Destroy")
         arguments = (t.name, t.cls or t.c_name, t.family, t.contents, t.born_set, create, destroy)
-        cls = f"cydnn.{t.cls}" if t.cls else f"cydnn._calls.families.{t.family}.{t.private_cls}"
-        lines.append(f"{t.name} = Kind{(*arguments, cls)}")
-    lines.append(
-        f"BY_C_NAME = dict({', '.join(f'{t.c_name}={t.name}' for t in api.of_sort('opaque'))})"
-    )
+        lines.append(f"{t.name} = Kind{(*arguments, t.class_path)}")
+    return "\n".join(lines) + "\n"
+
+
+def classes(api: Api) -> str:
+    """Each opaque type's class, under its name in C."""
+    lines = [f"__all__ = {[t.c_name for t in api.of_sort('opaque')]}"]
+    for t in api.of_sort("opaque"):
+        module, _, name = t.class_path.rpartition(".")
+        lines.append(f"from {module} import {name} as {t.c_name}")
     return "\n".join(lines) + "\n"
 
 
@@ -111,9 +134,11 @@ def stub(functions: list[Function]) -> str:
     """The `.pyi` of one family."""
     lines = [_STUB_HEAD]
     for f in functions:
-        returns = f.result_type or "".join(map(_returned, f.outputs)) or "None"
-        returns = {"size_t": "int", "str": "str"}.get(f.returns, "Any" if f.answers else returns)
-        arguments = ", ".join(f"{p.name}: {_accepted(p)}" for p in f.inputs)
+        returns = f.result_type or "".join(map(_returned, f.outputs + f.answers)) or "None"
+        if f.answers and f.result_type:
+            returns += " | Any"  # None in device pointer mode
+        returns = {"size_t": "int", "str": "str"}.get(f.returns, returns)
+        arguments = ", ".join(f"{p.name}: {_accepted(f, p)}" for p in f.inputs)
         lines += [f"def {f.name}({arguments}) -> {returns}:", f"    {docstring(f)}"]
     return "\n".join(lines) + "\n"
 

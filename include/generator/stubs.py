@@ -24,8 +24,11 @@ def _statements(text: str) -> Iterator[tuple[int, str]]:
             start = token.start
 
 
-def _attributes(path: Path) -> dict[str, list[str]]:
-    """For each cdef class of a file, the stub lines of its readonly and public attributes."""
+def _attributes(path: Path, annotated: set[str]) -> dict[str, list[str]]:
+    """For each cdef class of a file, the stub lines of its readonly and public attributes.
+
+    Those that are `annotated` in the body of their class get their lines from there.
+    """
     found: dict[str, list[str]] = {}
     current: list[str] = []
     for _, line in _statements(path.read_text()) if path.exists() else ():
@@ -33,7 +36,8 @@ def _attributes(path: Path) -> dict[str, list[str]]:
             current = found.setdefault(match[1], [])
         elif match := re.match(r"cdef (?:readonly|public) (\w+) ([\w, ]+)", line):
             annotation = _ATTRIBUTE_TYPES.get(match[1], "Any")
-            current += [f"    {name.strip()}: {annotation}" for name in match[2].split(",")]
+            names = re.findall(r"\w+", match[2])
+            current += [f"    {name}: {annotation}" for name in names if name not in annotated]
     return found
 
 
@@ -46,18 +50,25 @@ def _imports(line: str) -> str | None:
 
 def stub(source: Path) -> str:
     """The stub's text."""
-    attributes = _attributes(source.with_suffix(".pxd")) | {
-        name: lines for name, lines in _attributes(source).items() if lines
-    }
     statements = list(_statements(source.read_text()))
+    annotated = {match[1] for _, line in statements if (match := re.match(r"(\w+): ", line))}
+    attributes = _attributes(source.with_suffix(".pxd"), annotated) | {
+        name: lines for name, lines in _attributes(source, annotated).items() if lines
+    }
     lines = ["from typing import Any, final"]
     cimports: list[str] = []
     decorators: list[str] = []
     skip_below: int | None = None  # the indentation of the block being left out
+    is_for_types = False  # inside `if TYPE_CHECKING`, which is plain Python, and is kept whole
     for index, (indent, line) in enumerate(statements):
         if skip_below is not None and indent > skip_below:
             continue
         skip_below, pad = indent, " " * indent
+        is_for_types = line == "if TYPE_CHECKING:" or (is_for_types and indent > 0)
+        if is_for_types:
+            lines.append(pad + line)
+            skip_below = None
+            continue
         following = statements[index + 1][1] if index + 1 < len(statements) else ""
         doc = [f"{pad}    {following}"] if following.startswith('"""') else []
         if line.startswith("@"):
@@ -70,7 +81,7 @@ def stub(source: Path) -> str:
             skip_below = None
         elif line.startswith("def ") and not re.match(r"def __(cinit|dealloc)__", line):
             lines += [*decorators, pad + line, *(doc or [f"{pad}    ..."])]
-        elif match := re.match(r"(\w+: [^=]+?)( =|$)", line):
+        elif match := re.match(r"(\w+: [^=#]+?)( =|  #|$)", line):
             lines.append(pad + match[1])
         elif re.match(r"(from \S+ )?import ", line):
             lines.append(pad + line)

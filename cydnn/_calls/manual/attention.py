@@ -13,6 +13,7 @@ from cydnn.runtime.arrays import array_at
 from cydnn.runtime.errors import CudnnError
 from cydnn.runtime.launch import locate
 from cydnn.runtime.layouts import Layout
+from cydnn.typing import Buffer
 
 if TYPE_CHECKING:
     import cydnn
@@ -25,7 +26,7 @@ class cudnnGetMultiHeadAttnBuffersResult(NamedTuple):
 
 
 def cudnnGetMultiHeadAttnBuffers(
-    handle: cydnn.Handle, attnDesc: cydnn.AttnDescriptor, reserveSpaceSizeInBytes: Any = ...
+    handle: cydnn.Handle, attnDesc: cydnn.AttnDescriptor, reserveSpaceSizeInBytes: object = ...
 ) -> cudnnGetMultiHeadAttnBuffersResult:
     """The bytes of each buffer for training, or with `reserveSpaceSizeInBytes=None` for inference.
 
@@ -43,9 +44,9 @@ def cudnnGetMultiHeadAttnWeights(
     attnDesc: cydnn.AttnDescriptor,
     wKind: int,
     weightSizeInBytes: int,
-    weights: Any,
+    weights: Buffer,
     wDesc: cydnn.TensorDescriptor,
-) -> Any:
+) -> cydnn.DeviceArray | Any:
     """Find one matrix or bias, and set `wDesc` to its shape (heads, out, in) and its strides.
 
     Returns wAddr: a flat view of `weights`, an int for an int, or None if there is no such weight.

@@ -6,7 +6,7 @@ import ctypes
 from collections.abc import Sequence
 from contextlib import nullcontext
 from itertools import islice
-from typing import Any
+from typing import TYPE_CHECKING, Any, SupportsInt
 
 import numpy as np
 
@@ -21,6 +21,9 @@ from cydnn._calls.resources import Resource
 from cydnn.runtime.errors import ArgumentError, ArgumentTypeError, Error, RangeError
 from cydnn.runtime.launch import locate
 from cydnn.runtime.layouts import as_int
+
+if TYPE_CHECKING:
+    from cydnn import Handle
 
 # The item of each attribute type: a `struct` format, an enum or a struct. A newer type is an int.
 _ITEMS: dict[int, Any] = {
@@ -118,21 +121,25 @@ def _array(elements: list[Any], attribute_type: int, room: int) -> Any:
     return ctypes.create_string_buffer(data, 16 * room + 64)
 
 
-def cudnnBackendCreateDescriptor(descriptorType: int) -> Any:
+def cudnnBackendCreateDescriptor(descriptorType: int) -> BackendDescriptor:
     """Make an empty backend descriptor of the given type."""
     descriptor = raw.cudnnBackendCreateDescriptor(descriptorType)
     descriptor._type, descriptor._given = type_name(int(descriptorType)), set()
     return descriptor
 
 
-def cudnnBackendInitialize(descriptor: Any) -> None:
+def cudnnBackendInitialize(descriptor: BackendDescriptor) -> None:
     """Make a backend descriptor empty again."""
     raw.cudnnBackendInitialize(descriptor)
     descriptor._given = set()
 
 
 def cudnnBackendSetAttribute(
-    descriptor: Any, attributeName: int, attributeType: int, elementCount: int, arrayOfElements: Any
+    descriptor: BackendDescriptor,
+    attributeName: int,
+    attributeType: int,
+    elementCount: int,
+    arrayOfElements: object,
 ) -> None:
     """Set an attribute to a sequence, or to one value. The descriptor keeps the objects alive."""
     try:
@@ -152,11 +159,11 @@ def cudnnBackendSetAttribute(
 
 
 def cudnnBackendGetAttribute(
-    descriptor: Any,
+    descriptor: BackendDescriptor,
     attributeName: int,
     attributeType: int,
     requestedElementCount: int,
-    arrayOfElements: Any = None,
+    arrayOfElements: object = None,
 ) -> Any:
     """A list of up to `requestedElementCount` values; if that is 0, how many there are.
 
@@ -188,7 +195,7 @@ def cudnnBackendGetAttribute(
     return kept[: len(values)] if kept else values
 
 
-def cudnnBackendFinalize(descriptor: Any) -> None:
+def cudnnBackendFinalize(descriptor: BackendDescriptor) -> None:
     """Check a descriptor's attributes, and make it usable and read-only."""
     try:
         if isinstance(descriptor, BackendDescriptor):
@@ -201,7 +208,7 @@ def cudnnBackendFinalize(descriptor: Any) -> None:
 
 
 def cudnnBackendPopulateCudaGraph(
-    handle: Any, executionPlan: Any, variantPack: Any, graph: Any
+    handle: Handle, executionPlan: BackendDescriptor, variantPack: BackendDescriptor, graph: SupportsInt
 ) -> None:
     """Put a plan's kernels into an empty graph: one of cuda.bindings, or its address.
 
@@ -210,7 +217,9 @@ def cudnnBackendPopulateCudaGraph(
     raw.cudnnBackendPopulateCudaGraph(handle, executionPlan, variantPack, _graph_address(graph))
 
 
-def cudnnBackendUpdateCudaGraph(handle: Any, executionPlan: Any, variantPack: Any, graph: Any) -> None:
+def cudnnBackendUpdateCudaGraph(
+    handle: Handle, executionPlan: BackendDescriptor, variantPack: BackendDescriptor, graph: SupportsInt
+) -> None:
     """Give a graph that was populated from the plan the pointers of another variant pack."""
     raw.cudnnBackendUpdateCudaGraph(handle, executionPlan, variantPack, _graph_address(graph))
 
@@ -219,7 +228,7 @@ def _graph_address(graph: Any) -> Any:
     return int(graph) if type(graph).__name__ in ("CUgraph", "cudaGraph_t") else graph
 
 
-def _on_its_device(descriptor: Any) -> Any:
+def _on_its_device(descriptor: object) -> Any:
     """These calls take no handle, and use the one that the descriptor leads to."""
     waiting, seen = [descriptor], set()
     for thing in waiting:

@@ -2,14 +2,13 @@
 
 from __future__ import annotations
 
-from typing import Any
-
 from cydnn._calls.blas import BlasHandle
 from cydnn._calls.generated import blas_handle as c
 from cydnn.runtime.errors import ArgumentTypeError, Error
+from cydnn.typing import Buffer, StreamLike
 
 
-def _checked(handle: Any, function: str) -> BlasHandle:
+def _checked(handle: object, function: str) -> BlasHandle:
     if not isinstance(handle, BlasHandle):
         raise ArgumentTypeError(
             f"{function}: handle: expected a BlasHandle, not {type(handle).__name__}"
@@ -22,7 +21,7 @@ def cublasCreate() -> BlasHandle:
     return BlasHandle()
 
 
-def cublasSetStream(handle: BlasHandle, streamId: Any) -> None:
+def cublasSetStream(handle: BlasHandle, streamId: StreamLike | None) -> None:
     """Send the handle's calls to a stream of any library. As in C, it forgets its workspace."""
     checked = _checked(handle, "cublasSetStream")
     try:
@@ -31,13 +30,13 @@ def cublasSetStream(handle: BlasHandle, streamId: Any) -> None:
         raise error._within("cublasSetStream") from None
 
 
-def cublasGetStream(handle: BlasHandle) -> Any:
+def cublasGetStream(handle: BlasHandle) -> StreamLike:
     """The stream that was set: the same object, or a `Stream` for None and for a plain int."""
     stream = _checked(handle, "cublasGetStream").stream
     return stream if handle._given_stream is None else handle._given_stream
 
 
-def cublasSetWorkspace(handle: BlasHandle, workspace: Any, workspaceSizeInBytes: int) -> None:
+def cublasSetWorkspace(handle: BlasHandle, workspace: Buffer | None, workspaceSizeInBytes: int) -> None:
     """Give the handle its scratch memory, which it keeps alive until its stream is next set."""
     with _checked(handle, "cublasSetWorkspace")._locked():
         old, handle._space = handle._space, None  # it may have been freed

@@ -2,10 +2,11 @@
 
 from __future__ import annotations
 
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
 from cydnn._calls.families.dropout import states_of
 from cydnn._calls.generated import dropout as c
+from cydnn.typing import Buffer
 
 if TYPE_CHECKING:
     import cydnn
@@ -15,7 +16,7 @@ def cudnnSetDropoutDescriptor(
     dropoutDesc: cydnn.DropoutDescriptor,
     handle: cydnn.Handle,
     dropout: float,
-    states: Any,
+    states: Buffer | None,
     stateSizeInBytes: int,
     seed: int,
 ) -> None:

@@ -9,7 +9,7 @@ import numbers
 import threading
 from collections.abc import Iterator
 from contextlib import contextmanager
-from typing import Any, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 from cydnn._calls import marshal
 from cydnn._calls.families.common import check_size
@@ -18,9 +18,13 @@ from cydnn._calls.generated import fused_ops as raw
 from cydnn._calls.generated import kinds
 from cydnn._calls.generated import types as t
 from cydnn._calls.manual.handle import as_handle
-from cydnn._calls.resources import Kind
+from cydnn._calls.resources import Kind, Resource
 from cydnn.runtime.errors import ArgumentError, ArgumentTypeError, Error, StateError
 from cydnn.runtime.layouts import as_int
+from cydnn.typing import Buffer
+
+if TYPE_CHECKING:
+    from cydnn import Handle
 
 # A change to a pack and our record of it are one step. A handle's lock is taken before this one.
 cdef object lock = threading.RLock()
@@ -33,22 +37,23 @@ class ConstParam(NamedTuple):
     isNULL: int
 
 
-def cudnnCreateFusedOpsConstParamPack(ops: int) -> Any:
+def cudnnCreateFusedOpsConstParamPack(ops: int) -> FusedObject:
     """Make an empty pack for what a plan depends on: descriptors, and placeholders for the arrays."""
     return begun(raw.cudnnCreateFusedOpsConstParamPack(ops), ops)
 
 
-def cudnnCreateFusedOpsVariantParamPack(ops: int) -> Any:
+def cudnnCreateFusedOpsVariantParamPack(ops: int) -> FusedObject:
     """Make an empty pack for the arrays and numbers of a run."""
     return begun(raw.cudnnCreateFusedOpsVariantParamPack(ops), ops)
 
 
-def cudnnCreateFusedOpsPlan(ops: int) -> Any:
+def cudnnCreateFusedOpsPlan(ops: int) -> FusedObject:
     """Make a plan, which is empty until cudnnMakeFusedOpsPlan."""
     return begun(raw.cudnnCreateFusedOpsPlan(ops), ops)
 
 
-def cudnnSetFusedOpsConstParamPackAttribute(constPack: Any, paramLabel: int, param: Any) -> None:
+def cudnnSetFusedOpsConstParamPackAttribute(constPack: FusedObject, paramLabel: int,
+                                            param: Resource | int | None) -> None:
     """Set a descriptor, which cuDNN copies; a placeholder; or the batch norm mode. None unsets it."""
     with lock:
         with _naming("cudnnSetFusedOpsConstParamPackAttribute"):
@@ -66,8 +71,8 @@ def cudnnSetFusedOpsConstParamPackAttribute(constPack: Any, paramLabel: int, par
         constPack._hold(label, param)
 
 
-def cudnnGetFusedOpsConstParamPackAttribute(constPack: Any, paramLabel: int,
-                                            param: Any = None) -> ConstParam:
+def cudnnGetFusedOpsConstParamPackAttribute(constPack: FusedObject, paramLabel: int,
+                                            param: Resource | int | None = None) -> ConstParam:
     """A constant parameter, and whether it is NULL.
 
     A descriptor is the object that was set; or, as in C, a given `param`, set to the pack's copy.
@@ -88,7 +93,8 @@ def cudnnGetFusedOpsConstParamPackAttribute(constPack: Any, paramLabel: int,
         return ConstParam(param, null)
 
 
-def cudnnSetFusedOpsVariantParamPackAttribute(varPack: Any, paramLabel: int, ptr: Any) -> None:
+def cudnnSetFusedOpsVariantParamPackAttribute(varPack: FusedObject, paramLabel: int,
+                                              ptr: Buffer | float | None) -> None:
     """Set a number, or an array on the device, which the pack keeps alive."""
     cdef View spare
     with lock:
@@ -109,7 +115,7 @@ def cudnnSetFusedOpsVariantParamPackAttribute(varPack: Any, paramLabel: int, ptr
             varPack._hold(label, ptr)
 
 
-def cudnnGetFusedOpsVariantParamPackAttribute(varPack: Any, paramLabel: int) -> Any:
+def cudnnGetFusedOpsVariantParamPackAttribute(varPack: FusedObject, paramLabel: int) -> Any:
     """A number, or the array that was set."""
     with lock:
         with _naming("cudnnGetFusedOpsVariantParamPackAttribute"):
@@ -122,7 +128,7 @@ def cudnnGetFusedOpsVariantParamPackAttribute(varPack: Any, paramLabel: int) -> 
         return varPack._kept[label] if value and value == varPack.values.get(label) else value or None
 
 
-def cudnnMakeFusedOpsPlan(handle: Any, plan: Any, constPack: Any) -> int:
+def cudnnMakeFusedOpsPlan(handle: Handle, plan: FusedObject, constPack: FusedObject) -> int:
     """Choose the kernel for a pack. Returns workspaceSizeInBytes."""
     with as_handle(handle, "cudnnMakeFusedOpsPlan")._locked(), lock:
         with _naming("cudnnMakeFusedOpsPlan"):
@@ -133,7 +139,7 @@ def cudnnMakeFusedOpsPlan(handle: Any, plan: Any, constPack: Any) -> int:
         return plan.workspace_size
 
 
-def cudnnFusedOpsExecute(handle: Any, plan: Any, varPack: Any) -> None:
+def cudnnFusedOpsExecute(handle: Handle, plan: FusedObject, varPack: FusedObject) -> None:
     """Run a plan on a pack's arrays, each of which must be as the plan's constant pack said."""
     with as_handle(handle, "cudnnFusedOpsExecute")._locked(), lock:
         with _naming("cudnnFusedOpsExecute"):

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
 from cydnn._calls import failures
 from cydnn._calls.functions import last_error_text
@@ -11,12 +11,13 @@ from cydnn._calls.handles import HandleBase
 from cydnn.runtime.errors import ArgumentTypeError, Error
 from cydnn.runtime.layouts import as_int
 from cydnn.runtime.streams import Stream
+from cydnn.typing import StreamLike
 
 if TYPE_CHECKING:
     import cydnn
 
 
-def as_handle(handle: Any, function: str) -> HandleBase:
+def as_handle(handle: object, function: str) -> HandleBase:
     """`handle`, if it is one."""
     if not isinstance(handle, HandleBase) or handle._kind is kinds.BlasHandle:
         raise ArgumentTypeError(f"{function}: handle: expected a Handle, not {type(handle).__name__}")
@@ -29,7 +30,7 @@ def cudnnCreate() -> cydnn.Handle:
     return handle
 
 
-def cudnnSetStream(handle: cydnn.Handle, streamId: Any) -> None:
+def cudnnSetStream(handle: cydnn.Handle, streamId: StreamLike | None) -> None:
     """Send the handle's calls to a stream of any library, or with None to the default stream."""
     checked = as_handle(handle, "cudnnSetStream")
     try:
@@ -38,7 +39,7 @@ def cudnnSetStream(handle: cydnn.Handle, streamId: Any) -> None:
         raise error._within("cudnnSetStream") from None
 
 
-def cudnnGetStream(handle: cydnn.Handle) -> Any:
+def cudnnGetStream(handle: cydnn.Handle) -> StreamLike:
     """The stream that was set: the same object, or a `Stream` for None and for a plain int."""
     stream: Stream = as_handle(handle, "cudnnGetStream").stream
     return stream if handle._given_stream is None else handle._given_stream

@@ -8,12 +8,15 @@ import logging
 import threading
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from cydnn._calls import marshal
 from cydnn._calls.generated import library as raw
 from cydnn._calls.generated import types as t
 from cydnn.runtime.errors import ArgumentTypeError
+
+if TYPE_CHECKING:
+    from cydnn import Handle
 
 Callback = Callable[[t.cudnnSeverity_t, Any, t.cudnnDebug_t, str], object]
 
@@ -58,7 +61,7 @@ _DELIVER = ctypes.cast(_deliver, ctypes.c_void_p).value or 0
 _IGNORE = ctypes.cast(ctypes.CDLL(None).getpid, ctypes.c_void_p).value or 0
 
 
-def cudnnSetCallback(mask: int, udata: Any, fptr: Callback | None) -> None:
+def cudnnSetCallback(mask: int, udata: object, fptr: Callback | None) -> None:
     """Call `fptr(severity, udata, debug, message)` for each record whose severity is in `mask`.
 
     `udata` is any object. With None for `fptr`, cuDNN writes to its own destination again.
@@ -125,7 +128,7 @@ def _log(severity: t.cudnnSeverity_t, logger: logging.Logger, debug: t.cudnnDebu
     logger.log(_LEVELS.get(severity, logging.INFO), "%s", text, extra={"cudnn": debug})
 
 
-def cudnnQueryRuntimeError(handle: Any, mode: int, tag: None = None) -> t.cudnnStatus_t:
+def cudnnQueryRuntimeError(handle: Handle, mode: int, tag: None = None) -> t.cudnnStatus_t:
     """The status that the handle's kernels have left. cuDNN does not use `tag`."""
     if tag is not None:
         raise ArgumentTypeError("cudnnQueryRuntimeError: tag: must be None")

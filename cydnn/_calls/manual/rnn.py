@@ -14,6 +14,7 @@ from cydnn.runtime.arrays import array_at
 from cydnn.runtime.errors import CudnnError
 from cydnn.runtime.launch import locate
 from cydnn.runtime.layouts import Layout
+from cydnn.typing import Buffer
 
 if TYPE_CHECKING:
     import cydnn
@@ -38,7 +39,7 @@ def cudnnGetRNNWeightParams(
     rnnDesc: cydnn.RNNDescriptor,
     pseudoLayer: int,
     weightSpaceSize: int,
-    weightSpace: Any,
+    weightSpace: Buffer | None,
     linLayerID: int,
     mDesc: cydnn.TensorDescriptor | None,
     bDesc: cydnn.TensorDescriptor | None,

@@ -6,12 +6,15 @@ from numbers import Integral
 from typing import TYPE_CHECKING, Any
 
 from cydnn._calls.generated import rnn_data as c
+from cydnn._calls.generated import types as t
 
 if TYPE_CHECKING:
     import cydnn
 
 
-def cudnnGetRNNDataDescriptor(rnnDataDesc: cydnn.RNNDataDescriptor, arrayLengthRequested: int) -> Any:
+def cudnnGetRNNDataDescriptor(
+    rnnDataDesc: cydnn.RNNDataDescriptor, arrayLengthRequested: int
+) -> t.cudnnGetRNNDataDescriptorResult:
     """A batch's settings, with the lengths of up to `arrayLengthRequested` of its sequences.
 
     Returns dataType, layout, maxSeqLength, batchSize, vectorSize, seqLengthArray, and paddingFill,

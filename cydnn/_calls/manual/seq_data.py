@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import TYPE_CHECKING, NamedTuple
 
 import numpy as np
 
@@ -21,7 +21,7 @@ class cudnnGetSeqDataDescriptorResult(NamedTuple):
     axes: list[t.cudnnSeqDataAxis_t]
     seqLengthArraySize: int
     seqLengthArray: list[int]
-    paddingFill: Any
+    paddingFill: float | None
 
 
 def cudnnGetSeqDataDescriptor(

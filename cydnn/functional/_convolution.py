@@ -24,12 +24,8 @@ class _Geometry:
     def __init__(self, images: Images, x: Ints, w: Ints, *settings: Any) -> None:
         padding, stride, dilation, groups, math_type = _resolved(images, w, *settings)
         compute_type = "float64" if images.dtype == "float64" else "float32"
-        rest: tuple[int, ConvolutionMode, str, Any] = (
-            groups,
-            "cross_correlation",
-            compute_type,
-            math_type,
-        )
+        mode: ConvolutionMode = "cross_correlation"
+        rest = groups, mode, compute_type, math_type
         y = Convolution.of(padding, stride, dilation, *rest, images.ndim).output_shape(x, w)
         row = images.for_cudnn
         self.conv = ConvolutionDescriptor(row(padding, 0), row(stride), row(dilation), *rest)

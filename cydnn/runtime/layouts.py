@@ -66,6 +66,11 @@ def as_format(format: object) -> Format:
     raise ArgumentError(f"format must be 'NCHW' or 'NHWC', not {format!r}")
 
 
+def round_up(size: int, multiple: int) -> int:
+    """The least multiple that is not below `size`."""
+    return (size + multiple - 1) // multiple * multiple
+
+
 def packed_strides(shape: Sequence[int], format: str = "NCHW") -> Ints:
     """The strides that leave no gaps, with the channel axis last in memory for "NHWC"."""
     order = list(range(len(shape)))

@@ -15,13 +15,12 @@ from cydnn._kernels.parts import Part
 from cydnn.ops import multiply
 from cydnn.runtime import copies
 from cydnn.runtime.errors import ArgumentError, ArgumentTypeError
-from cydnn.runtime.layouts import Ints, Layout
+from cydnn.runtime.layouts import VECTOR_ALIGNMENT, Ints, Layout
 from cydnn.sparse._cusparse import Cusparse
 from cydnn.sparse._devices import Dense, Product, Reference
 from cydnn.sparse._storage import Stored, blank, check_type, matrix_shape
 
 # cuSPARSE's kernels fault on some vectors that start anywhere else.
-_ALIGNMENT = 16
 # Before cuSPARSE 12.7.20, a column-major product of over 65535 * 16 columns overflows its grid.
 _MOST_COLUMNS = 1 << 19
 # The row-major kernel takes as long for 1 column as for 32, and the column-major one as long for each.
@@ -56,7 +55,7 @@ class _Wanted(NamedTuple):
         return cls(spec(layout), given is not None and given.has_strides(layout.strides))
 
     def suits(self, array: Any) -> bool:
-        return self.fits and not address(array) % _ALIGNMENT
+        return self.fits and not address(array) % VECTOR_ALIGNMENT
 
 
 def _check_output(dtype: np.dtype[Any], shape: Ints, out: Layout | None) -> None:

@@ -8,14 +8,12 @@ from typing import Any
 
 from cydnn.runtime import copies
 from cydnn.runtime.arrays import array_at
-from cydnn.runtime.layouts import Layout
+from cydnn.runtime.layouts import ALLOCATION_ALIGNMENT, Layout, round_up
 from cydnn.tuning.ways import Runner
-
-_ALIGNMENT = 256
 
 
 def _aligned(offset: int) -> int:
-    return -(-offset // _ALIGNMENT) * _ALIGNMENT
+    return round_up(offset, ALLOCATION_ALIGNMENT)
 
 
 class RepackingRunner:
@@ -33,7 +31,7 @@ class RepackingRunner:
         self.read = range(len(given) if blends else len(given) - outputs)
         self.written = range(-outputs, 0)
         *self.offsets, self.end = accumulate((_aligned(part.nbytes) for part in packed), initial=0)
-        self.workspace_size = _ALIGNMENT + self.end + inner.workspace_size
+        self.workspace_size = ALLOCATION_ALIGNMENT + self.end + inner.workspace_size
 
     def run(self, handle: Any, addresses: Sequence[int], workspace: int) -> None:
         stream, start = handle.stream, _aligned(workspace)

@@ -22,7 +22,7 @@ from cydnn._calls.manual.rnn import cudnnBuildRNNDynamic
 from cydnn._calls.options import DATA_TYPE, MATH_TYPE
 from cydnn.runtime.arrays import DeviceArray, array_at
 from cydnn.runtime.errors import ArgumentError, ArgumentTypeError, NotSupportedError
-from cydnn.runtime.layouts import as_int
+from cydnn.runtime.layouts import ALLOCATION_ALIGNMENT, as_int, round_up
 from cydnn.tuning.choices import Algorithm, Choice, Record
 from cydnn.tuning.keys import picked, unusual
 from cydnn.tuning.problems import Problem
@@ -32,7 +32,6 @@ from cydnn.tuning.ways import Terms, Way
 _TOLERANCES = {"float64": 1e-9, "float32": 5e-3, "float16": 2e-2, "bfloat16": 8e-2}
 # A larger problem is checked on two sequences, and in one direction only on their first steps.
 _WHOLE_CHECK_FLOPS, _CHECKED_STEPS = 2e9, 8
-_ALIGNMENT = 256
 
 
 @dataclass(frozen=True)
@@ -215,7 +214,7 @@ class _Runner:
             raise not_supported("the algorithm does not take this problem") from None
         self.offsets = [0]
         for size in (*self.sizes, *(d.nbytes * problem.training for d in (self.y, self.x))):
-            self.offsets.append(self.offsets[-1] + -(-size // _ALIGNMENT) * _ALIGNMENT)
+            self.offsets.append(self.offsets[-1] + round_up(size, ALLOCATION_ALIGNMENT))
         self.workspace_size = self.offsets.pop()
 
     def run(self, handle: Any, addresses: Sequence[int], workspace: int) -> None:

@@ -14,7 +14,7 @@ from cydnn._backend import operations
 from cydnn._backend.operations import Operation
 from cydnn._calls.generated import types as t
 from cydnn.reference import pointwise
-from cydnn.runtime.layouts import Ints, Layout
+from cydnn.runtime.layouts import VECTOR_ALIGNMENT, Ints, Layout, round_up
 from cydnn.tuning.stepwise.stages import MAX_STEPS, Stage
 from cydnn.tuning.stepwise.values import (
     FLOAT64,
@@ -29,7 +29,6 @@ from cydnn.tuning.stepwise.values import (
 )
 
 WORKSPACE = -1  # its slot: the last address
-_ALIGNMENT = 16
 _ONES = Factor(None)
 
 
@@ -52,7 +51,7 @@ class Translation:
         if value not in self._places:
             layout = Layout.packed(value.dtype, value.shape)
             place = self._places[value] = Place(WORKSPACE, layout, self.workspace_size)
-            self.workspace_size += -(-layout.nbytes // _ALIGNMENT) * _ALIGNMENT
+            self.workspace_size += round_up(layout.nbytes, VECTOR_ALIGNMENT)
             self.stages.append(Stage("store", value, place))
         return self._places[value]
 

@@ -42,6 +42,9 @@ class Engine(NamedTuple):
     def _is_kept_plan(self) -> bool:
         return True
 
+    def _is_ours(self) -> bool:
+        return False
+
 
 class Knob(NamedTuple):
     """A setting of an engine, and the values that it may be given."""

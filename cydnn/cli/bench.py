@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import argparse
-import json
 import os
 import shlex
 import sys
@@ -15,48 +14,24 @@ from pathlib import Path
 from typing import TextIO
 
 import cydnn
-from cydnn.cli import documents, flags, readers, suites, workload
-from cydnn.cli.reports import script, spreadsheet, terminal
-from cydnn.cli.runner import DeviceLost, Run
+from cydnn.cli import documents, flags, readers, suites, values, workload
+from cydnn.cli.reports import html, script, spreadsheet, terminal
+from cydnn.cli.results import Result, Run
+from cydnn.cli.runner import DeviceLost, Runner
 from cydnn.cli.text import printable
-from cydnn.cli.workload import Entry, InputError, Record, Request
+from cydnn.cli.values import InputError
+from cydnn.cli.workload import Entry, Request
 from cydnn.runtime import driver, files
+from cydnn.tuning.saved import Options
 
-SUMMARY = "Time every way to run convolutions, RNNs and GEMMs, and rank them."
+SUMMARY = "Time every way to run each problem, and rank the ways."
 FAILED, INTERRUPTED = 1, 130
 CHECKPOINT_SECONDS = 10
 MOST_DETAILED = 8
 
-_BUILT_IN = Request(
-    "convolution",
-    {
-        "input": (8, 32, 28, 28),
-        "filter": (32, 32, 3, 3),
-        "padding": 1,
-        "dtype": "float16",
-        "format": "NHWC",
-    },
-)
-
-
-def _html(document: Record) -> str:
-    from cydnn.cli.reports import html
-
-    return html.page(document)
-
-
-def _json(document: Record) -> str:
-    """One problem a line: small, and easy to edit and to compare."""
-    head = json.dumps({name: value for name, value in document.items() if name != "problems"})[:-1]
-    lines = ",\n".join(json.dumps(record, allow_nan=False) for record in document["problems"])
-    return f'{head}, "problems": [\n{lines}\n]}}\n'
-
-
-_OUTPUTS: dict[str, Callable[[Record], str]] = {
-    "json": _json,
-    "csv": spreadsheet.csv_text,
-    "html": _html,
-}
+_LAYER = {"input": (8, 32, 28, 28), "filter": (32, 32, 3, 3)}
+_BUILT_IN = Request("convolution", {**_LAYER, "padding": 1, "dtype": "float16", "format": "NHWC"})
+_OUTPUTS = {"json": documents.json_text, "csv": spreadsheet.csv_text, "html": html.page}
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -87,7 +62,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument_group("the output").add_argument
     add("--list", action="store_true", help="print the problems and run nothing; needs no GPU")
     add("--details", action="store_true", help="rank the candidates of a long list's problems too")
-    add("--top", type=flags.whole, default=10, metavar="N", help="candidates shown; 0 for all (10)")
+    add("--top", type=values.whole, default=10, metavar="N", help="candidates shown; 0 for all (10)")
     for name in _OUTPUTS:
         add(f"--{name}", metavar="FILE", help=f"write {name.upper()}; - is standard output")
     add("--emit", choices=["python"], help="print a script that runs the winners")
@@ -103,17 +78,16 @@ def run(arguments: argparse.Namespace) -> int:
     if not entries:
         raise InputError(f"no problem was found in {', '.join(arguments.sources)}")
     if arguments.list:
-        records = [entry.record for entry in entries]
         if screen is sys.stdout:
             print(terminal.listing(entries))
-        return _write(arguments, {"format_version": documents.FORMAT_VERSION, "problems": records})
+        return _write(arguments, Run([Result.of(entry) for entry in entries]))
 
     if arguments.cache is not None:
         cydnn.use_cache(arguments.cache)
-    options = {name: getattr(arguments, name) for name in ("workspace_limit", "deterministic", "cold")}
-    options["check"] = arguments.check or built_in
+    check = arguments.check or built_in
+    options = Options(arguments.workspace_limit, arguments.deterministic, arguments.cold, check)
     with cydnn.Handle(_device(arguments.device, screen), exclude=arguments.exclude) as handle:
-        return _benchmark(arguments, Run(handle, entries, options, not arguments.no_find), screen)
+        return _benchmark(arguments, Runner(handle, entries, options, not arguments.no_find), screen)
 
 
 def _say(text: object) -> None:
@@ -137,14 +111,11 @@ def _requests(given: list[Request], sources: list[str]) -> Iterator[Request]:
 
 def _check_outputs(arguments: argparse.Namespace) -> TextIO:
     """Refuse, before any work, outputs that would fail or do harm. Returns where the tables go."""
-    paths = {
-        f"--{name}": path
-        for name in (*_OUTPUTS, "cache")
-        if (path := getattr(arguments, name)) is not None
-    }
-    to_screen = [flag for flag, path in paths.items() if path == "-"] + ["--emit"] * bool(
-        arguments.emit
-    )
+    named = {f"--{name}": getattr(arguments, name) for name in (*_OUTPUTS, "cache")}
+    paths = {flag: path for flag, path in named.items() if path is not None}
+    to_screen = [flag for flag, path in paths.items() if path == "-"]
+    if arguments.emit:
+        to_screen.append("--emit")
     if len(to_screen) > 1 or "--cache" in to_screen:
         raise InputError(f"{' and '.join(to_screen)} cannot use standard output; name a file")
     if arguments.list and (arguments.emit or arguments.html):
@@ -171,22 +142,22 @@ def _device(asked: str | None, screen: TextIO) -> str | None:
     return asked
 
 
-def _benchmark(arguments: argparse.Namespace, run: Run, screen: TextIO) -> int:
+def _benchmark(arguments: argparse.Namespace, runner: Runner, screen: TextIO) -> int:
     if arguments.resume or (arguments.resume == "" and os.path.exists(arguments.json)):
-        run.resume(arguments.resume or arguments.json)
+        runner.resume(arguments.resume or arguments.json)
     checkpoint = arguments.json if _is_file(arguments.json) else arguments.resume or None
-    stop, status = None, 0
+    run, stop, status = runner.run, None, 0
     try:
-        saved_at, waiting = time.monotonic(), run.waiting()
+        saved_at, waiting = time.monotonic(), runner.waiting()
         with _progress(len(waiting)) as begin:
             for index in waiting:
-                begin(run.entries[index])
-                run.measure(index)
+                begin(runner.entries[index])
+                runner.measure(index)
                 if checkpoint and time.monotonic() - saved_at > CHECKPOINT_SECONDS:
-                    _save(checkpoint, _json(run.document))
+                    _save(checkpoint, documents.json_text(run))
                     saved_at = time.monotonic()
         if arguments.html:
-            run.measure_ceilings()
+            runner.measure_ceilings()
     except KeyboardInterrupt:
         stop, status = "interrupted", INTERRUPTED
     except DeviceLost as error:
@@ -196,18 +167,18 @@ def _benchmark(arguments: argparse.Namespace, run: Run, screen: TextIO) -> int:
         descriptor, checkpoint = tempfile.mkstemp(".json", "cydnn-bench-")
         os.close(descriptor)
     if checkpoint and checkpoint != arguments.json:
-        _save(checkpoint, _json(run.document))
-    status = _write(arguments, run.document) or status
-    detailed = arguments.details or len(run.problems) <= MOST_DETAILED
-    print(terminal.report(run.document, detailed, arguments.top or None), file=screen)
+        _save(checkpoint, documents.json_text(run))
+    status = _write(arguments, run) or status
+    detailed = arguments.details or len(run.results) <= MOST_DETAILED
+    print(terminal.report(run, detailed, arguments.top or None), file=screen)
     if arguments.emit:
-        print(script.python(run.document, run.entries), end="")
+        print(script.python(run, runner.entries), end="")
     if stop:
         _say(stop)
-        done = sum("candidates" in record for record in run.problems)
         again = f"--resume {shlex.quote(checkpoint or '')}"
-        _say(f"{done} of {len(run.problems)} problems are kept; to go on, add {again}")
-    return status or FAILED * any(record.get("failure") for record in run.problems)
+        _say(f"{len(run.finished())} of {len(run.results)} problems are kept; to go on, add {again}")
+    has_failure = any(result.cause for result in run.results)
+    return status or (FAILED if has_failure else 0)
 
 
 def _is_file(path: str | None) -> bool:
@@ -223,13 +194,13 @@ def _save(path: str, text: str) -> bool:
     return True
 
 
-def _write(arguments: argparse.Namespace, document: Record) -> int:
+def _write(arguments: argparse.Namespace, run: Run) -> int:
     """Write each output that was asked for. One that fails does not stop the others."""
     wanted = [(getattr(arguments, name), render) for name, render in _OUTPUTS.items()]
-    written = [_save(path, render(document)) for path, render in wanted if path not in (None, "-")]
+    written = [_save(path, render(run)) for path, render in wanted if path not in (None, "-")]
     for path, render in wanted:
         if path == "-":
-            sys.stdout.write(render(document))
+            sys.stdout.write(render(run))
     return 0 if all(written) else FAILED
 
 

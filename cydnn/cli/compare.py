@@ -5,17 +5,16 @@ from __future__ import annotations
 import argparse
 import math
 import shutil
-import sys
 import textwrap
-from collections.abc import Hashable, Iterable, Iterator
+from collections.abc import Collection, Hashable, Iterator, Sequence
 from typing import NamedTuple
 
-from cydnn.cli import documents
-from cydnn.cli.documents import failure, winner
-from cydnn.cli.reports.figures import shared_words, short_title
+from cydnn.cli import documents, flags
+from cydnn.cli.results import Environment, Result, shared_fields
 from cydnn.cli.text import printable
-from cydnn.cli.workload import InputError, Record
+from cydnn.cli.values import InputError, field_text
 from cydnn.tuning.candidates import microseconds
+from cydnn.tuning.tables import Row
 
 SUMMARY = "Show what got faster or slower between two runs of `cydnn bench --json`."
 _CONDITIONS = {"gpu": "GPU", "cudnn": "cuDNN", "cuda_driver": "CUDA driver", "cydnn": "cydnn"}
@@ -41,57 +40,47 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 class Change(NamedTuple):
     """A problem as the later run has it, and its winner in each run."""
 
-    problem: Record
-    old: Record
-    new: Record
+    result: Result
+    old: Row
+    new: Row
 
-    @property
-    def times(self) -> tuple[float, float]:
-        """The GPU times before and after, in seconds."""
-        return self.old["gpu_time"], self.new["gpu_time"]
-
-    def trend(self, threshold: float) -> int:
-        """1 if it got slower, -1 if faster, and 0 if the difference is within the noise."""
-        old, new = self.times
-        noise = max(threshold * old, (self.old["spread"] or 0) + (self.new["spread"] or 0))
-        return (new > old + noise) - (new < old - noise)
+    def exceeds_noise(self, threshold: float) -> bool:
+        """Whether the GPU time moved by more than the threshold, and than the spreads."""
+        noise = max(threshold * self.old.seconds, (self.old.spread or 0) + (self.new.spread or 0))
+        return abs(self.new.seconds - self.old.seconds) > noise
 
 
 def run(arguments: argparse.Namespace) -> int:
     """Print the differences."""
     threshold = _fraction(arguments.threshold)
-    paths = arguments.before, arguments.after
-    before, after = map(documents.load, paths)
-    old, new = map(_results, (before, after), paths)
+    (before, old), (after, new) = _loaded(arguments.before), _loaded(arguments.after)
     pairs = [(old[key], new[key]) for key in new if key in old]
     if not pairs:
-        raise InputError(printable(f"{paths[0]} and {paths[1]} have no finished problem in common"))
+        both = f"{arguments.before} and {arguments.after}"
+        raise InputError(printable(f"{both} have no finished problem in common"))
 
-    changes = [Change(b, x, y) for a, b in pairs if (x := winner(a)) and (y := winner(b))]
-    changes.sort(key=lambda change: -abs(_growth(*change.times)))
-    slower, faster, steady = ([c for c in changes if c.trend(threshold) == t] for t in (1, -1, 0))
-    broken = [b for a, b in pairs if failure(b) and not failure(a)]
-    timings = {
-        "Slower": slower,
-        "Faster": faster,
-        "Another winner, within the noise": [c for c in steady if _winners(c)],
-    }
-    others = {
-        "Newly failed": broken,
-        "No longer failing": [b for a, b in pairs if failure(a) and not failure(b)],
-        "Failed in both": [b for a, b in pairs if failure(a) and failure(b)],
-        f"Run only in {paths[0]}": [old[key] for key in old if key not in new],
-        f"Run only in {paths[1]}": [new[key] for key in new if key not in old],
-    }
+    changes = [Change(b, a.winner, b.winner) for a, b in pairs if a.winner and b.winner]
+    changes.sort(key=lambda change: -abs(_growth(change.old.seconds, change.new.seconds)))
+    moved = [change for change in changes if change.exceeds_noise(threshold)]
+    steady = [change for change in changes if not change.exceeds_noise(threshold)]
+    slower = [change for change in moved if change.new.seconds > change.old.seconds]
+    faster = [change for change in moved if change.new.seconds < change.old.seconds]
+    broken = [b for a, b in pairs if b.cause and not a.cause]
 
-    for label, path, document in zip(("Before:", "After:"), paths, (before, after), strict=True):
-        _say(f"{label:8}", _origin(path, document["environment"]))
-    for warning in _warnings(before["environment"], after["environment"], pairs):
+    for label, path, where in ("Before:", arguments.before, before), ("After:", arguments.after, after):
+        _say(f"{label:8}", f"{path} ({where.gpu}, cuDNN {where.cudnn}, {where.date[:10]})")
+    for warning in _warnings(before, after, saved=sum(b.saved for _, b in pairs)):
         _say("Warning: ", warning)
-    if alike := shared_words([*old.values(), *new.values()]):
-        _say("", f"All are {', '.join(alike)}.")
-    _show_timings(timings, alike)
-    _show_problems(others, alike)
+    if shared := shared_fields([*old.values(), *new.values()]):
+        _say("", f"All are {', '.join(shared.values())}.")
+    _show_changes("Slower", slower, shared)
+    _show_changes("Faster", faster, shared)
+    _show_changes("Another winner, within the noise", [c for c in steady if _winners(c)], shared)
+    _show_problems("Newly failed", broken, shared)
+    _show_problems("No longer failing", [b for a, b in pairs if a.cause and not b.cause], shared)
+    _show_problems("Failed in both", [b for a, b in pairs if a.cause and b.cause], shared)
+    _show_problems(f"Run only in {arguments.before}", [old[k] for k in old if k not in new], shared)
+    _show_problems(f"Run only in {arguments.after}", [new[k] for k in new if k not in old], shared)
     if changes:
         _show_total(changes)
     print()
@@ -111,54 +100,47 @@ def _fraction(percentage: str) -> float:
     return value / 100
 
 
-def _results(document: Record, path: str) -> dict[Hashable, Record]:
-    finished = {documents.identity(p): p for p in document["problems"] if "candidates" in p}
-    if not finished:
+def _loaded(path: str) -> tuple[Environment, dict[Hashable, Result]]:
+    run = documents.load(path)
+    if not (run.environment and (finished := run.finished())):
         raise InputError(printable(f"{path}: it has no results; --list runs nothing"))
-    return finished
+    return run.environment, finished
 
 
-def _origin(path: str, environment: Record) -> str:
-    return f"{path} ({environment['gpu']}, cuDNN {environment['cudnn']}, {environment['date'][:10]})"
-
-
-def _warnings(old: Record, new: Record, pairs: list[tuple[Record, Record]]) -> Iterator[str]:
-    conditions = [(label, old[key], new[key]) for key, label in _CONDITIONS.items()]
-    for key in old["options"] | new["options"]:
-        flag = f"--{key.replace('_', '-')}"
-        conditions.append((flag, old["options"].get(key), new["options"].get(key)))
+def _warnings(old: Environment, new: Environment, saved: int) -> Iterator[str]:
+    conditions = [(label, getattr(old, key), getattr(new, key)) for key, label in _CONDITIONS.items()]
+    conditions += zip(map(flags.option, old.options._fields), old.options, new.options, strict=True)
     for label, *values in conditions:
         if values[0] != values[1]:
-            was, now = ("none" if value is None else documents.field_text(value) for value in values)
+            was, now = ("none" if value is None else field_text(value) for value in values)
             yield f"{label} differs: {was} before, {now} after."
-    if old["reference_device"] or new["reference_device"]:
+    if old.reference_device or new.reference_device:
         yield "times from the reference device are NumPy's, not cuDNN's."
-    if saved := sum(after["saved"] for _, after in pairs):
+    if saved:
         yield f"{saved} of the later results came from a cache, and were not timed again."
 
 
-def _show_timings(sections: dict[str, list[Change]], alike: list[str]) -> None:
-    for heading, changes in sections.items():
-        if changes:
-            _show_heading(f"{heading} ({len(changes)})", columns=True)
-        for change in changes:
-            _say(_columns(*change.times), _label(change.problem, alike), *_winners(change))
+def _show_changes(heading: str, changes: Sequence[Change], shared: Collection[str]) -> None:
+    if changes:
+        _show_heading(f"{heading} ({len(changes)})", columns=True)
+    for change in changes:
+        times = _columns(change.old.seconds, change.new.seconds)
+        _say(times, _label(change.result, shared), *_winners(change))
 
 
-def _show_problems(sections: dict[str, list[Record]], alike: list[str]) -> None:
-    for heading, problems in sections.items():
-        if problems:
-            _show_heading(f"{heading} ({len(problems)})")
-        for problem in problems:
-            _say("  - ", _label(problem, alike), *filter(None, [failure(problem)]))
+def _show_problems(heading: str, results: Sequence[Result], shared: Collection[str]) -> None:
+    if results:
+        _show_heading(f"{heading} ({len(results)})")
+    for result in results:
+        _say("  - ", _label(result, shared), result.cause or "")
 
 
-def _show_total(changes: Iterable[Change]) -> None:
+def _show_total(changes: Sequence[Change]) -> None:
     """One set of counts serves both sums, so that only a change of speed shows."""
-    weighted = [[time * change.problem["count"] for time in change.times] for change in changes]
-    old, new = map(sum, zip(*weighted, strict=True))
+    old = sum(change.result.count * change.old.seconds for change in changes)
+    new = sum(change.result.seconds for change in changes)
     _show_heading("Total", columns=True)
-    _say(_columns(old, new), f"{len(weighted)} timed in both, weighted by count")
+    _say(_columns(old, new), f"{len(changes)} timed in both, weighted by count")
 
 
 def _show_heading(text: str, columns: bool = False) -> None:
@@ -169,27 +151,28 @@ def _show_heading(text: str, columns: bool = False) -> None:
 
 
 def _growth(old: float, new: float) -> float:
-    return (new - old) / old if old else math.inf if new else 0
+    if not old:
+        return math.inf if new else 0
+    return (new - old) / old
 
 
 def _columns(old: float, new: float) -> str:
     return f" {microseconds(old):>10} {microseconds(new):>9} {_growth(old, new):>+8.1%}  "
 
 
-def _label(problem: Record, alike: list[str]) -> str:
-    return ": ".join(filter(None, (problem["name"], short_title(problem, alike))))
+def _label(result: Result, shared: Collection[str]) -> str:
+    return ": ".join(filter(None, (result.name, result.label(shared))))
 
 
 def _winners(change: Change) -> list[str]:
-    old, new = documents.way(change.old), documents.way(change.new)
+    old, new = str(change.old.choice), str(change.new.choice)
     return [] if old == new else [f"was {old}", f"now {new}"]
 
 
 def _say(lead: str, *paragraphs: str) -> None:
-    """Print paragraphs in a column to the right of `lead`, in what the output's encoding can hold."""
+    """Print paragraphs in a column to the right of `lead`."""
     width = max(shutil.get_terminal_size().columns - len(lead), 20)
-    encoding = sys.stdout.encoding or "utf-8"
     for paragraph in paragraphs:
         for line in textwrap.wrap(printable(paragraph), width, break_on_hyphens=False):
-            print((lead + line).encode(encoding, "replace").decode(encoding))
+            print(lead + line)
             lead = " " * len(lead)

@@ -1,232 +1,203 @@
-"""The results document: reading one from a file, and what every report asks of it."""
+"""A run as the JSON of `cydnn bench --json`: writing it, and reading it with every value checked."""
 
 from __future__ import annotations
 
-import gzip
 import json
-import zlib
-from collections.abc import Callable, Hashable, Iterable, Mapping
-from os import PathLike
-from typing import Any, NamedTuple
+from collections.abc import Callable, Hashable
+from dataclasses import replace
+from typing import Any, Generic, NamedTuple, TypeVar
 
+from cydnn.cli.readers.listing import FORMAT_VERSION, json_in
+from cydnn.cli.readers.source import GiB, Source
+from cydnn.cli.results import OUTCOME, Ceilings, Environment, Result, Run
 from cydnn.cli.text import printable
-from cydnn.cli.workload import MAX_PROBLEMS, InputError, Record
+from cydnn.cli.values import InputError, Value, shown
+from cydnn.cli.workload import MAX_PROBLEMS
+from cydnn.tuning.candidates import Candidate
+from cydnn.tuning.saved import Options
 
-FORMAT_VERSION = 1
-MAX_BYTES = 1 << 30
+MAX_BYTES = GiB
+_NOT_OURS = "it is not the JSON that `cydnn bench --json` writes"
+
+T = TypeVar("T")
 
 
-class _Value(NamedTuple):
-    """The schema of a plain value."""
+def json_text(run: Run) -> str:
+    """One problem a line: small, and easy to edit and to compare."""
+    parts = [f'"format_version": {FORMAT_VERSION}']
+    if run.environment:
+        record = vars(run.environment) | {"options": run.environment.options._asdict()}
+        del record["ceilings"]
+        if run.environment.ceilings:
+            record["ceilings"] = run.environment.ceilings._asdict()
+        parts.append(f'"environment": {json.dumps(record)}')
+    lines = ",\n".join(json.dumps(_record(result), allow_nan=False) for result in run.results)
+    return f'{{{", ".join(parts)}, "problems": [\n{lines}\n]}}\n'
+
+
+def _record(result: Result) -> dict[str, object]:
+    record: dict[str, object] = {"kind": result.kind, "name": result.name, **result.fields}
+    record["count"] = result.count
+    if result.was_run:
+        record |= {key: getattr(result, key) for key in OUTCOME}
+        record["candidates"] = [candidate._record() for candidate in result.candidates]
+    return record
+
+
+class _Form(NamedTuple, Generic[T]):
+    """What a value must be."""
 
     meaning: str
     accepts: Callable[[Any], bool]
 
 
-class _Nullable(NamedTuple):
-    schema: Any
-
-
-class _Table(NamedTuple):
-    """The schema of an object with any keys, whose values are all alike."""
-
-    schema: Any
+def _is_field(value: object) -> bool:
+    parts = value if isinstance(value, list) else [value]
+    return not any(isinstance(part, (list, dict)) for part in parts)
 
 
 # The bounds keep every sum, product and ratio of a document's numbers finite.
-_TEXT = _Value("text", lambda v: type(v) is str)
-_FLAG = _Value("true or false", lambda v: type(v) is bool)
-_WHOLE = _Value("a whole number from 0 to 1e30", lambda v: type(v) is int and 0 <= v <= 1e30)
-_MEASURE = _Value(
+_TEXT = _Form[str]("text", lambda v: type(v) is str)
+_FLAG = _Form[bool]("true or false", lambda v: type(v) is bool)
+_WHOLE = _Form[int]("a whole number from 0 to 1e30", lambda v: type(v) is int and 0 <= v <= 1e30)
+_MEASURE = _Form[float](
     "0, or a number from 1e-60 to 1e60",
     lambda v: type(v) in (int, float) and (v == 0 or 1e-60 <= v <= 1e60),
 )
-_ERROR = _Value("a number", lambda v: type(v) in (int, float) and 0 <= v <= 1.7e308)
-_FIELD = _Value(
-    "a plain value, or a list of them",
-    lambda v: not any(isinstance(part, (list, dict)) for part in (v if type(v) is list else [v])),
-)
-
-# A dict is an object, in which a key that ends in "?" may be missing. A list holds its items' schema.
-_CANDIDATE = {
-    "name": _TEXT,
-    "choice": {},
-    "math_type": _TEXT,
-    "notes": [_TEXT],
-    "deterministic": _FLAG,
-    "workspace": _WHOLE,
-    **dict.fromkeys(("gpu_time", "spread", "host_time"), _Nullable(_MEASURE)),
-    "error": _Nullable(_ERROR),
-    "heuristic_rank": _Nullable(_WHOLE),
-    "refusal": _Nullable(_TEXT),
-}
-_ENTRY = {"kind": _TEXT, "name": _TEXT, "count": _WHOLE}
-_RESULT = {
-    "title": _TEXT,
-    "command": _TEXT,
-    "flops": _WHOLE,
-    "bytes": _WHOLE,
-    "candidates": [_CANDIDATE],
-    "find": _Nullable(_WHOLE),
-    "search_seconds": _MEASURE,
-    "saved": _FLAG,
-    "failure": _Nullable(_TEXT),
-}
-_ENVIRONMENT = {
-    **dict.fromkeys(("gpu", "cudnn", "cydnn", "python", "date"), _TEXT),
-    "cuda_driver": _Nullable(_TEXT),
-    "reference_device": _FLAG,
-    "options": {
-        "workspace_limit": _Nullable(_WHOLE),
-        **dict.fromkeys(("deterministic", "cold", "check"), _FLAG),
-    },
-    "ceilings?": {"bytes_per_second": _MEASURE, "flops_per_second": _Table(_MEASURE)},
-}
-_DOCUMENT = {"environment?": _ENVIRONMENT, "problems": [_ENTRY]}
+_ERROR = _Form[float]("a number", lambda v: type(v) in (int, float) and 0 <= v <= 1.7e308)
+_LIST = _Form[list[object]]("a list", lambda v: type(v) is list)
+_OBJECT = _Form[object]("an object", lambda v: type(v) is dict)
+_FIELD = _Form[Value | list[int]]("a plain value, or a list of them", _is_field)
 
 
-def load(path: str | PathLike[str]) -> Record:
-    """Read a document, and check all that the reports rely on. Anything else is an InputError."""
+class _Object:
+    """An object of the JSON, whose values are checked as they are taken."""
+
+    def __init__(self, raw: object, place: str) -> None:
+        if not isinstance(raw, dict):
+            raise InputError(f"{place} must be an object, not {shown(raw)}")
+        self.raw, self.place = raw, place
+
+    def _place_of(self, key: str) -> str:
+        return f"{self.place}.{key:.40}".removeprefix(".")
+
+    def get(self, key: str, form: _Form[T]) -> T:
+        if key not in self.raw:
+            raise InputError(f"{self.place} has no {key!r}")
+        value: T = self.raw[key]
+        if not form.accepts(value):
+            raise InputError(f"{self._place_of(key)} must be {form.meaning}, not {shown(value)}")
+        return value
+
+    def nullable(self, key: str, form: _Form[T]) -> T | None:
+        return None if key in self.raw and self.raw[key] is None else self.get(key, form)
+
+    def child(self, key: str) -> _Object:
+        return _Object(self.get(key, _OBJECT), self._place_of(key))
+
+    def children(self, key: str) -> list[_Object]:
+        items = enumerate(self.get(key, _LIST))
+        return [_Object(item, f"{self._place_of(key)}[{index}]") for index, item in items]
+
+
+def load(path: str) -> Run:
+    """Read a run, and check all that the reports rely on. Anything else is an InputError."""
     try:
-        with open(path, "rb") as raw:
-            file = gzip.GzipFile(fileobj=raw) if raw.peek(2)[:2] == b"\x1f\x8b" else raw
-            data = bytearray()
-            while chunk := file.read(1 << 20):
-                data += chunk
-                _check_bytes(data)
-        document = json.loads(data)
-        _check_document(document)
+        with open(path, "rb") as file:
+            source = Source(file)
+            if (
+                b"{" not in source.look(4096)[:4096]
+            ):  # which spares reading a large file of another kind
+                source.check_whole()
+                raise InputError(_NOT_OURS)
+            return run_from(json_in(source.stream("results", MAX_BYTES, None)))
     except InputError as error:
         cause = str(error)
-    except (EOFError, zlib.error) as error:
-        cause = f"its gzip data is damaged ({error})"
     except OSError as error:
         cause = f"it cannot be read ({error.strerror or error})"
-    except (ValueError, RecursionError) as error:
-        cause = f"it is not valid JSON ({error!s:.200})"
-    else:
-        return document
     raise InputError(printable(f"{path}: {cause}"))
 
 
-def _check_bytes(data: bytearray) -> None:
-    if len(data) > MAX_BYTES:
-        raise InputError(f"it has more than {MAX_BYTES >> 20:,} MiB")
-    if b"{" not in data[:4096]:  # which spares reading all of a large file of another kind
-        raise InputError("it is not the JSON that `cydnn bench --json` writes")
-
-
-def _check_document(document: Any) -> None:
-    if type(document) is not dict or not {"format_version", "problems"} <= document.keys():
-        raise InputError("it is not the JSON that `cydnn bench --json` writes")
-    version = document["format_version"]
+def run_from(raw: object) -> Run:
+    """The run in parsed JSON."""
+    if not isinstance(raw, dict) or not {"format_version", "problems"} <= raw.keys():
+        raise InputError(_NOT_OURS)
+    document, version = _Object(raw, ""), raw["format_version"]
     if type(version) is not int or version < 1:
-        raise InputError(f"format_version is {version!r:.40}, and must be {FORMAT_VERSION}")
+        raise InputError(f"format_version is {shown(version)}, and must be {FORMAT_VERSION}")
     if version > FORMAT_VERSION:
         raise InputError(
-            f"its format, {version!r:.40}, is newer than this cydnn's, {FORMAT_VERSION}; upgrade cydnn"
+            f"its format, {shown(version)}, is newer than this cydnn's, {FORMAT_VERSION}; upgrade cydnn"
         )
-    _check(document, _DOCUMENT, "")
-    if len(document["problems"]) > MAX_PROBLEMS:
+    if len(document.get("problems", _LIST)) > MAX_PROBLEMS:
         raise InputError(f"it has more than {MAX_PROBLEMS:,} problems")
+    results = [_result(problem) for problem in document.children("problems")]
     seen: dict[Hashable, int] = {}
-    for index, problem in enumerate(document["problems"]):
-        place = f"problems[{index}]"
-        _check(fields(problem), _Table(_FIELD), place)
-        if (first := seen.setdefault(identity(problem), index)) != index:
-            raise InputError(f"{place} repeats problems[{first}]")
-        if problem.keys() & _RESULT.keys():
-            _check(problem, _RESULT, place)
-            if problem["find"] is not None and problem["find"] >= len(problem["candidates"]):
-                raise InputError(f"{place}.find is past the last candidate")
-            if "environment" not in document:
-                raise InputError("it has results, and no environment")
+    for index, result in enumerate(results):
+        if (first := seen.setdefault(result.identity(), index)) != index:
+            raise InputError(f"problems[{index}] repeats problems[{first}]")
+    if "environment" in raw:
+        return Run(results, _environment(document.child("environment")))
+    if any(result.was_run for result in results):
+        raise InputError("it has results, and no environment")
+    return Run(results)
 
 
-def _check(value: Any, schema: Any, place: str) -> None:
-    if isinstance(schema, _Value):
-        if not schema.accepts(value):
-            raise InputError(f"{place} must be {schema.meaning}, not {value!r:.40}")
-    elif isinstance(schema, _Nullable):
-        if value is not None:
-            _check(value, schema.schema, place)
-    elif isinstance(schema, list):
-        if type(value) is not list:
-            raise InputError(f"{place} must be a list, not {value!r:.40}")
-        for index, item in enumerate(value):
-            _check(item, schema[0], f"{place}[{index}]")
-    elif type(value) is not dict:
-        raise InputError(f"{place} must be an object, not {value!r:.40}")
-    elif isinstance(schema, _Table):
-        for key, item in value.items():
-            _check(item, schema.schema, f"{place}.{key:.40}")
-    else:
-        for key, part in schema.items():
-            name = key.removesuffix("?")
-            if name in value:
-                _check(value[name], part, f"{place}.{name}" if place else name)
-            elif name == key:
-                raise InputError(f"{place} has no {name!r}")
+def _result(problem: _Object) -> Result:
+    fields = {}
+    for key in problem.raw:
+        if key not in ("kind", "name", "count", *OUTCOME):
+            value = problem.get(key, _FIELD)
+            fields[key] = tuple(value) if isinstance(value, list) else value
+    kind, name = problem.get("kind", _TEXT), problem.get("name", _TEXT)
+    result = Result(kind, fields, name, problem.get("count", _WHOLE))
+    if problem.raw.keys().isdisjoint(OUTCOME):
+        return result
+    result = replace(
+        result,
+        was_run=True,
+        title=problem.get("title", _TEXT),
+        command=problem.get("command", _TEXT),
+        flops=problem.get("flops", _WHOLE),
+        bytes=problem.get("bytes", _WHOLE),
+        candidates=[_candidate(row) for row in problem.children("candidates")],
+        find=problem.nullable("find", _WHOLE),
+        search_seconds=problem.get("search_seconds", _MEASURE),
+        saved=problem.get("saved", _FLAG),
+        failure=problem.nullable("failure", _TEXT),
+    )
+    if result.find is not None and result.find >= len(result.candidates):
+        raise InputError(f"{problem.place}.find is past the last candidate")
+    return result
 
 
-def fields(problem: Mapping[str, Any]) -> Record:
-    """The shapes and settings that make a problem."""
-    return {key: value for key, value in problem.items() if key not in _ENTRY and key not in _RESULT}
+def _candidate(row: _Object) -> Candidate:
+    for key in "gpu_time", "spread", "host_time":
+        row.nullable(key, _MEASURE)
+    row.nullable("error", _ERROR)
+    row.get("workspace", _WHOLE)
+    try:
+        return Candidate._from_record(row.raw)
+    except (LookupError, TypeError, ValueError, AttributeError, RecursionError) as error:
+        raise InputError(
+            f"{row.place} is not a candidate that this cydnn knows: {error!r:.200}"
+        ) from None
 
 
-def identity(problem: Mapping[str, Any]) -> Hashable:
-    """What is equal for one problem in any two documents, whatever its name, count and results."""
-    return problem["kind"], json.dumps(fields(problem), sort_keys=True)
-
-
-def field_text(value: Any) -> str:
-    """A shape as 32x64x56x56, and a flag as yes or no."""
-    if isinstance(value, bool):
-        return "yes" if value else "no"
-    return "x".join(map(str, value)) if isinstance(value, (list, tuple)) else str(value)
-
-
-def title(problem: Record) -> str:
-    """A problem in words. One that was not run has no title, and is told by its fields."""
-    words = (f"{key} {field_text(value)}" for key, value in fields(problem).items())
-    return problem.get("title") or " ".join((problem["kind"], *words))
-
-
-def timed(problem: Record) -> list[Record]:
-    """The candidates that ran, best first."""
-    rows = problem.get("candidates", ())
-    return [row for row in rows if row["refusal"] is None and row["gpu_time"] is not None]
-
-
-def winner(problem: Record) -> Record | None:
-    """The best candidate, or None if the problem failed or was not run."""
-    return next(iter(timed(problem)), None)
-
-
-def failure(problem: Record) -> str | None:
-    """Why a problem that was run has no winner."""
-    if "candidates" not in problem or winner(problem):
-        return None
-    return problem["failure"] or "no candidate ran"
-
-
-def total_time(problems: Iterable[Record]) -> float:
-    """The winners' GPU times, each as often as its problem occurs, in seconds."""
-    return sum(best["gpu_time"] * problem["count"] for problem in problems if (best := winner(problem)))
-
-
-def way(candidate: Record) -> str:
-    """A candidate's name, with the math type that tells a legacy algorithm from its namesakes."""
-    legacy = "algo" in candidate["choice"] and "repacked" not in candidate["choice"]
-    return f"{candidate['name']} ({candidate['math_type']})" if legacy else candidate["name"]
-
-
-def heuristic(problem: Record) -> Record | None:
-    """The candidate that cuDNN's heuristics put first. They have no say in a GEMM."""
-    rows = () if problem["kind"] == "gemm" else problem.get("candidates", ())
-    return next((row for row in rows if row["heuristic_rank"] == 0), None)
-
-
-def found(problem: Record) -> Record | None:
-    """The candidate that cudnnFind* chose."""
-    return None if problem.get("find") is None else problem["candidates"][problem["find"]]
+def _environment(environment: _Object) -> Environment:
+    options, ceilings = environment.child("options"), None
+    if "ceilings" in environment.raw:
+        rates = environment.child("ceilings")
+        peaks = rates.child("flops_per_second")
+        by_type = {dtype: peaks.get(dtype, _MEASURE) for dtype in peaks.raw}
+        ceilings = Ceilings(rates.get("bytes_per_second", _MEASURE), by_type)
+    limit = options.nullable("workspace_limit", _WHOLE)
+    return Environment(
+        **{key: environment.get(key, _TEXT) for key in ("gpu", "cudnn", "cydnn", "python", "date")},
+        cuda_driver=environment.nullable("cuda_driver", _TEXT),
+        reference_device=environment.get("reference_device", _FLAG),
+        options=Options(
+            limit, *(options.get(key, _FLAG) for key in ("deterministic", "cold", "check"))
+        ),
+        ceilings=ceilings,
+    )

@@ -6,35 +6,16 @@ import argparse
 import math
 import re
 import shlex
-from collections.abc import Callable, Iterator, Mapping
-from functools import partial
+from collections.abc import Iterable, Iterator
 from itertools import product
-from typing import Any, NamedTuple
 
-from cydnn.cli.workload import MAX_PROBLEMS, InputError, Record, Request
-
-_UNITS = {"": 1, "k": 1 << 10, "m": 1 << 20, "g": 1 << 30, "t": 1 << 40}
-
-
-def whole(text: str) -> int:
-    """A number that is not negative."""
-    if not re.fullmatch(r"[0-9]{1,18}", text.strip()):
-        raise argparse.ArgumentTypeError(f"{text!r} is not a whole number")
-    return int(text)
-
-
-def sizes(text: str) -> int | tuple[int, ...]:
-    """3, or one number for each axis, as in 3x5."""
-    numbers = tuple(map(whole, re.split("[xX\N{MULTIPLICATION SIGN}]", text)))
-    return numbers if len(numbers) > 1 else numbers[0]
-
-
-def shape(text: str) -> tuple[int, ...]:
-    """As in 32x64x56x56."""
-    numbers = sizes(text)
-    if isinstance(numbers, int):
-        raise argparse.ArgumentTypeError(f"{text!r} is not a shape; join its sizes with x: 32x64x56x56")
-    return numbers
+from cydnn.cli import values
+from cydnn.cli.kinds import KINDS
+from cydnn.cli.kinds.fields import GENERAL, Field
+from cydnn.cli.kinds.kind import Kind
+from cydnn.cli.values import Fields, InputError, Value, at
+from cydnn.cli.workload import MAX_PROBLEMS, Request
+from cydnn.tuning.saved import Options
 
 
 def byte_count(text: str) -> int:
@@ -42,135 +23,109 @@ def byte_count(text: str) -> int:
     match = re.fullmatch(r"([0-9]{1,15}(?:\.[0-9]{1,9})?) *(?:([kmgt])(i?))?(b?)", text.strip().lower())
     if not match:
         raise argparse.ArgumentTypeError(f"{text!r} is not a size such as 4096 or 64MiB")
-    unit = _UNITS[match[2] or ""]
-    decimal = match[4] and not match[3]
-    return int(float(match[1]) * (1000 ** (unit.bit_length() // 10) if decimal else unit))
+    number, prefix, binary, byte = match.groups()
+    base = 1000 if byte and not binary else 1024
+    return int(float(number) * base ** " kmgt".index(prefix or " "))
 
 
-def word(text: str) -> str:
-    """A name, with the usual short forms of types and directions spelled out."""
-    name = text.strip().lower().replace("-", "_")
-    return _SHORT.get(name, name)
-
-
-_SHORT = {
-    **{"fp16": "float16", "half": "float16", "bf16": "bfloat16", "fp32": "float32"},
-    **{"fp64": "float64", "double": "float64"},
-    **{"fwd": "forward", "dgrad": "backward_data", "wgrad": "backward_filter"},
-}
-
-
-class Flag(NamedTuple):
-    """A field of a problem. One with no `kind` applies to any problem, from any source."""
-
-    kind: str | None
-    parse: Callable[[str], Any]
-    help: str
-    required: bool = False
-
-
-FLAGS = {
-    "input": Flag("convolution", shape, "N, C and the spatial sizes: 32x64x56x56", True),
-    "filter": Flag("convolution", shape, "K, C / groups and the window: 128x64x3x3", True),
-    "padding": Flag("convolution", sizes, "1, or for each axis: 0x3 (default 0)"),
-    "stride": Flag("convolution", sizes, "default 1"),
-    "dilation": Flag("convolution", sizes, "default 1"),
-    "groups": Flag("convolution", whole, "default 1"),
-    "mode": Flag("convolution", word, "cross_correlation (the default) or convolution"),
-    "compute_type": Flag("convolution", word, "the type of the sums"),
-    "filter_format": Flag("convolution", word, "if it is not --format"),
-    "cell": Flag("rnn", word, "relu, tanh, lstm or gru", True),
-    "hidden_size": Flag("rnn", whole, "the size of the state", True),
-    "steps": Flag("rnn", whole, "the length of each sequence", True),
-    "input_size": Flag("rnn", whole, "by default the hidden size"),
-    "layers": Flag("rnn", whole, "default 1"),
-    "projection_size": Flag("rnn", whole, "for an LSTM"),
-    "bias": Flag("rnn", str, "double (the default), input, recurrent or none"),
-    "m": Flag("gemm", whole, "the rows of the row-major result", True),
-    "n": Flag("gemm", whole, "its columns", True),
-    "k": Flag("gemm", whole, "the length of each sum", True),
-    "transpose": Flag("gemm", word, "NN (the default), NT, TN or TT: T for a factor stored transposed"),
-    "dtype": Flag(None, word, "float32 (the default), float16, bfloat16 or float64"),
-    "format": Flag(None, word, "NCHW (the default) or NHWC"),
-    "direction": Flag(
-        None, word, "forward (the default), backward_data, backward_filter, training, all"
-    ),
-    "batch": Flag(None, whole, "in place of the source's"),
-    "math_type": Flag(None, word, "default, tensor_op, allow_conversion or fma"),
-}
-_TITLES = {
-    "convolution": "a convolution",
-    "rnn": "an RNN",
-    "gemm": "a GEMM",
-    None: "any problem, also a suite's or a file's",
-}
-
-
-def _option(name: str) -> str:
+def option(name: str) -> str:
+    """The flag for a field or an option."""
     return f"--{name.replace('_', '-')}"
 
 
-def _list_of(parse: Callable[[str], Any], text: str) -> list[Any]:
-    return [parse(part) for part in text.split(",")]
+def own_flags(kind: Kind) -> list[Field]:
+    """The fields whose flags describe a problem of this kind. Other kinds may have the same flags."""
+    return [field for field in kind.table if field.has_flag and field.name not in GENERAL]
+
+
+def _is_switch(name: str) -> bool:
+    """Whether a flag takes no value, which all the kinds that it serves must agree on."""
+    fields = [kind.fields[name] for kind in KINDS.values() if name in kind.fields]
+    return all(field.read is values.switch and field.usual is False for field in fields)
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    """Add a flag for each field. Each takes a list, which is swept."""
-    groups = {kind: parser.add_argument_group(title) for kind, title in _TITLES.items()}
-    for name, flag in FLAGS.items():
-        parse = partial(_list_of, flag.parse)
-        groups[flag.kind].add_argument(
-            _option(name), type=parse, action="extend", metavar="LIST", help=flag.help
-        )
-    groups["rnn"].add_argument("--bidirectional", action="store_true", help="run both ways")
+    """Add a flag for each field, under the first kind that has it. Each takes a list."""
+    groups = {}
+    for kind in KINDS.values():
+        directions = f" ({', '.join(kind.directions)})" if kind.directions else ""
+        groups[kind.title + directions] = own_flags(kind)
+    groups["any problem, also a suite's or a file's"] = list(GENERAL.values())
+    added: set[str] = set()
+    for title, fields in groups.items():
+        shared = ", ".join(option(field.name) for field in fields if field.name in added)
+        add = parser.add_argument_group(title, f"also {shared}" if shared else None).add_argument
+        for field in fields:
+            if field.name in added:
+                continue
+            added.add(field.name)
+            if _is_switch(field.name):
+                add(option(field.name), action="append_const", const="yes", help=field.help)
+            else:
+                add(option(field.name), action="append", metavar="LIST", help=field.help)
 
 
-def _given(arguments: argparse.Namespace, kind: str | None) -> dict[str, list[Any]]:
-    values = {name: getattr(arguments, name) for name, flag in FLAGS.items() if flag.kind == kind}
-    values |= {"bidirectional": [True]} if kind == "rnn" and arguments.bidirectional else {}
-    given = {name: list(dict.fromkeys(value)) for name, value in values.items() if value}
+def _read(field: Field, text: str) -> Value:
+    if isinstance(field.read, values.Words) and field.read.meaning(text) is None:
+        return text.lower().replace("-", "_")  # some kind may know it, and the problem will judge
+    with at(option(field.name)):
+        return field.read(text, ".")
+
+
+def _given(arguments: argparse.Namespace, fields: Iterable[Field]) -> dict[str, list[Value]]:
+    given = {}
+    for field in fields:
+        if lists := getattr(arguments, field.name):
+            parts = ",".join(lists).split(",")
+            given[field.name] = list(dict.fromkeys(_read(field, part.strip()) for part in parts))
     if math.prod(map(len, given.values())) > MAX_PROBLEMS:
         raise InputError(f"the lists make more than {MAX_PROBLEMS:,} problems")
     return given
 
 
-def sweeps(arguments: argparse.Namespace) -> dict[str, list[Any]]:
+def sweeps(arguments: argparse.Namespace) -> dict[str, list[Value]]:
     """The flags that apply to every problem."""
-    return _given(arguments, None)
+    return _given(arguments, GENERAL.values())
+
+
+def _described(arguments: argparse.Namespace) -> list[Kind]:
+    """The kinds that have all the flags that they need, but for one whose flags another has too."""
+    used, missing = {}, {}
+    for name, kind in KINDS.items():
+        used[name] = {field.name for field in own_flags(kind) if getattr(arguments, field.name)}
+        missing[name] = [option(field) for field in kind.required if not getattr(arguments, field)]
+    complete = [name for name in KINDS if used[name] and not missing[name]]
+    taken = set().union(*(used[name] for name in complete))
+    for name in sorted(KINDS, key=lambda name: (-len(used[name] - taken), len(missing[name]))):
+        if left := used[name] - taken:
+            _given(arguments, own_flags(KINDS[name]))  # a bad value is the first thing to mend
+            needs = " and ".join(missing[name])
+            raise InputError(
+                f"{option(min(left))} describes {KINDS[name].title}, which also needs {needs}"
+            )
+    return [KINDS[name] for name in complete if not any(used[name] < used[other] for other in complete)]
 
 
 def requests(arguments: argparse.Namespace) -> Iterator[Request]:
     """The problems that the flags themselves give."""
-    for kind in filter(None, _TITLES):
-        given = _given(arguments, kind)
-        needed = [name for name, flag in FLAGS.items() if flag.kind == kind and flag.required]
-        missing = [
-            name for name in needed + ["batch"] * (kind == "rnn") if not getattr(arguments, name)
-        ]
-        if given and missing:
-            raise InputError(
-                f"{_option(next(iter(given)))} describes {_TITLES[kind]}, which also needs "
-                f"{' and '.join(map(_option, missing))}"
-            )
-        for values in product(*given.values()) if given else ():
-            fields = dict(zip(given, values, strict=True))
-            yield Request(
-                kind, {"input_size": fields["hidden_size"], **fields} if kind == "rnn" else fields
-            )
+    for kind in _described(arguments):
+        given = _given(arguments, own_flags(kind))
+        for combination in product(*given.values()):
+            yield Request(kind.name, dict(zip(given, combination, strict=True)), from_flags=True)
 
 
-_USUAL = {"padding": "0", "stride": "1", "dilation": "1", "groups": "1", "layers": "1"}
-
-
-def command(fields: Record, options: Mapping[str, Any]) -> str:
+def command(kind: Kind, fields: Fields, options: Options) -> str:
     """The command that runs one problem with a search's options."""
     words = ["cydnn", "bench"]
-    for name, value in {**fields, **options}.items():
-        if isinstance(value, list):
-            alike = name in _USUAL and len(set(value)) == 1
-            value = "x".join(map(str, value[:1] if alike else value))
-        if value is True:
-            words.append(_option(name))
-        elif value is not None and value is not False and str(value) != _USUAL.get(name):
-            words += [_option(name), str(value)]
+    for name, value in fields.items():
+        if text := kind.fields[name].text(value):
+            if _is_switch(name):
+                words.append(option(name))
+            elif text.startswith("-"):  # which argparse may take for a flag
+                words.append(f"{option(name)}={text}")
+            else:
+                words += [option(name), text]
+    if options.workspace_limit is not None:
+        words += ["--workspace-limit", str(options.workspace_limit)]
+    words += [option(name) for name, value in options._asdict().items() if value is True]
     return shlex.join(words)

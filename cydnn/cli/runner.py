@@ -1,20 +1,22 @@
-"""Runs a benchmark's problems, and fills in its results document."""
+"""Runs a benchmark's problems, and measures the ceilings of its roofline."""
 
 from __future__ import annotations
 
 import platform
-from collections.abc import Iterable
+from dataclasses import replace
 from datetime import UTC, datetime
 from functools import partial
-from typing import Any
 
 import cydnn
 from cydnn.cli import documents, flags
 from cydnn.cli.info import cuda_text
-from cydnn.cli.workload import Entry, InputError, Record
+from cydnn.cli.kinds import KINDS
+from cydnn.cli.results import Ceilings, Environment, Result, Run
+from cydnn.cli.values import InputError
+from cydnn.cli.workload import Entry
 from cydnn.runtime import copies, devices, driver, libraries
 from cydnn.runtime.arrays import empty
-from cydnn.tuning.convolution import ConvolutionProblem
+from cydnn.tuning.saved import Options
 from cydnn.tuning.scratch import Scratch
 from cydnn.tuning.timing import Replay, Stopwatch, Work
 from cydnn.tuning.ways import REFUSALS
@@ -24,39 +26,38 @@ class DeviceLost(cydnn.Error):
     """CUDA has failed in a way that only a new process mends."""
 
 
-class Run:
-    """A run of `entries` on a handle. `document` is whole at every moment."""
+class Runner:
+    """Runs `entries` on a handle. Its `run` is whole at every moment."""
 
-    def __init__(self, handle: Any, entries: list[Entry], options: Record, find: bool) -> None:
+    def __init__(
+        self, handle: cydnn.Handle, entries: list[Entry], options: Options, find: bool
+    ) -> None:
         self.handle, self.entries, self.options, self.find = handle, entries, options, find
         on_gpu = handle.device != "cpu"
-        self.environment: Record = {
-            "gpu": devices.properties(handle.stream._ordinal).name,
-            "cudnn": libraries.version_text(cydnn.cudnn_version()),
-            "cuda_driver": cuda_text(driver.call(None, "cuDriverGetVersion")) if on_gpu else None,
-            "cydnn": cydnn.__version__,
-            "python": platform.python_version(),
-            "date": datetime.now(UTC).isoformat(timespec="seconds"),
-            "reference_device": not on_gpu,
-            "options": options,
-        }
-        self.problems = [entry.record for entry in entries]
-        self.document = {
-            "format_version": documents.FORMAT_VERSION,
-            "environment": self.environment,
-            "problems": self.problems,
-        }
+        self.environment = Environment(
+            gpu=devices.properties(handle.stream._ordinal).name,
+            cudnn=libraries.version_text(cydnn.cudnn_version()),
+            cuda_driver=cuda_text(driver.call(None, "cuDriverGetVersion")) if on_gpu else None,
+            cydnn=cydnn.__version__,
+            python=platform.python_version(),
+            date=datetime.now(UTC).isoformat(timespec="seconds"),
+            reference_device=not on_gpu,
+            options=options,
+        )
+        self.results = [Result.of(entry) for entry in entries]
+        self.run = Run(self.results, self.environment)
 
     def resume(self, path: str) -> None:
         """Take over the results of an earlier run of the same problems."""
         earlier = documents.load(path)
         for name in ("gpu", "cudnn", "options"):
-            then, now = earlier.get("environment", {}).get(name), self.environment[name]
+            then, now = getattr(earlier.environment, name, None), getattr(self.environment, name)
             if then != now:
                 raise InputError(f"{path} cannot be resumed: it has {name} {then}, and this run {now}")
-        finished = {documents.identity(p): p for p in earlier["problems"] if "candidates" in p}
-        for index, record in enumerate(self.problems):
-            self.problems[index] = {**finished.pop(documents.identity(record), {}), **record}
+        finished = earlier.finished()
+        for index, result in enumerate(self.results):
+            kept = finished.pop(result.identity(), result)
+            self.results[index] = replace(kept, name=result.name, count=result.count)
         if finished:
             raise InputError(
                 f"{path} cannot be resumed: {len(finished)} of its results are for problems that this "
@@ -65,78 +66,63 @@ class Run:
 
     def waiting(self) -> list[int]:
         """The problems to run. Those that failed before come last, since they may end the run again."""
-        unfinished = [
-            index for index, record in enumerate(self.problems) if not record.get("candidates")
-        ]
-        return sorted(unfinished, key=lambda index: "candidates" in self.problems[index])
+        unfinished = [index for index, result in enumerate(self.results) if not result.winner]
+        return sorted(unfinished, key=lambda index: self.results[index].was_run)
 
     def measure(self, index: int) -> None:
         """Search one problem. Its failure is recorded, and raises only if the device is lost."""
         entry = self.entries[index]
-        problem, lost = entry.problem, None
-        record = {
-            **entry.record,
-            "title": str(problem),
-            "command": flags.command(entry.fields, self.options),
-            "flops": problem.flops,
-            "bytes": sum(layout.nbytes for layout in problem.layouts),
-            "candidates": [],
-            "find": None,
-            "search_seconds": 0.0,
-            "saved": False,
-            "failure": None,
-        }
+        problem = entry.problem
+        begun = replace(
+            Result.of(entry),
+            was_run=True,
+            title=str(problem),
+            command=flags.command(KINDS[entry.kind], entry.fields, self.options),
+            flops=problem.flops,
+            bytes=sum(layout.nbytes for layout in problem.layouts),
+        )
         try:
-            record |= self._search(problem)
+            result = self._searched(problem, begun)
         except (cydnn.Error, MemoryError) as error:
-            record["failure"] = str(error) or "out of host memory"
+            result = replace(begun, failure=str(error) or "out of host memory")
         try:
             cydnn.synchronize(self.handle.device)
         except cydnn.CudaError as error:
-            lost = DeviceLost(f"CUDA failed during {problem}: {error}")
-            causes = "; then ".join(dict.fromkeys(filter(None, (record["failure"], str(error)))))
-            record |= {"candidates": [], "find": None, "failure": causes}
-        self.problems[index] = record
-        if lost:
-            raise lost
+            causes = dict.fromkeys(filter(None, (result.failure, str(error))))
+            self.results[index] = replace(begun, failure="; then ".join(causes))
+            raise DeviceLost(f"CUDA failed during {problem}: {error}") from None
+        self.results[index] = result
 
-    def _search(self, problem: Any) -> Record:
-        results = problem.search(self.handle, **self.options)
-        found = None
-        if self.find and not results.saved:
-            terms = {name: self.options[name] for name in ("workspace_limit", "deterministic")}
-            found = problem._found(self.handle, **terms)
-        return {
-            "candidates": [row._record() for row in results],
-            "find": next((index for index, row in enumerate(results) if row.choice == found), None),
-            "search_seconds": results.seconds,
-            "saved": results.saved,
-        }
+    def _searched(self, problem: cydnn.Problem, begun: Result) -> Result:
+        rows, found = problem.search(self.handle, **self.options._asdict()), None
+        if self.find and not rows.saved:
+            limit, deterministic = self.options.workspace_limit, self.options.deterministic
+            found = problem._found(self.handle, workspace_limit=limit, deterministic=deterministic)
+        find = next((index for index, row in enumerate(rows) if row.choice == found), None)
+        return replace(
+            begun, candidates=list(rows), find=find, search_seconds=rows.seconds, saved=rows.saved
+        )
 
     def measure_ceilings(self) -> None:
         """The rate of a large copy, and for each type, of a large 1x1 convolution: a matrix product."""
-        side = 256 if self.environment["reference_device"] else 4096
+        side = 256 if self.environment.reference_device else 4096
+        shapes = (side // 256, side, 32, 32), (side, side, 1, 1)
+        dtypes = {str(result.fields.get("dtype")) for result in self.results if result.flops}
         rates = {}
         with self.handle._on_private_stream() as (stream, _):
             seconds = partial(_best_time, Stopwatch(stream))
             source, target = (empty(32 * side * side, "uint8", stream=stream).fill(1) for _ in range(2))
             copy_rate = 2 * source.nbytes / seconds(partial(copies.copy, target, source, stream))
-            for dtype in _types(self.problems):
+            for dtype in sorted(dtypes):
                 try:
-                    shapes = (side // 256, side, 32, 32), (side, side, 1, 1)
-                    product = ConvolutionProblem.of(
-                        *shapes, dtype, "NCHW" if dtype == "float64" else "NHWC"
-                    )
+                    format = "NCHW" if dtype == "float64" else "NHWC"
+                    product = KINDS["convolution"].of(*shapes, dtype, format)
                     scratch = Scratch(product, stream, check=False)
                     work = partial(product.plan(self.handle), *scratch.inputs, scratch.output)
                     rates[dtype] = product.flops / seconds(work)
-                except (*REFUSALS, cydnn.ArgumentError):
+                except (*REFUSALS, cydnn.ArgumentError, cydnn.ArgumentTypeError):
                     continue  # the type has no such convolution, and so no ceiling
-        self.environment["ceilings"] = {"bytes_per_second": copy_rate, "flops_per_second": rates}
-
-
-def _types(problems: Iterable[Record]) -> list[str]:
-    return sorted({record["dtype"] for record in problems})
+        self.environment.ceilings = Ceilings(copy_rate, rates)
 
 
 def _best_time(watch: Stopwatch, work: Work) -> float:

@@ -8,6 +8,7 @@ from functools import partial
 from importlib import resources
 
 from cydnn.cli.readers import table
+from cydnn.cli.values import Fields
 from cydnn.cli.workload import Request
 
 BATCH = 32
@@ -17,7 +18,7 @@ def _layer(
     name: str, side: int, channels: int, filters: int, window: int, stride: int = 1, groups: int = 1
 ) -> Request:
     """A square convolution, padded so that only its stride shrinks the image."""
-    fields = {
+    fields: Fields = {
         "input": (BATCH, channels, side, side),
         "filter": (filters, channels // groups, window, window),
         "padding": window // 2,

@@ -1,7 +1,8 @@
 """The names of the ways to run a problem. They hold across processes, for one GPU model and cuDNN.
 
-Each knows its stored record, its Python source, its brief name for a table, and whether it is a kept
-plan, whose host time is too small to count in a ranking.
+Each knows its stored record, its Python source, its brief name for a table, whether it is a kept plan,
+whose host time is too small to count in a ranking, and whether it is ours: a rewrite or a kernel that
+NVIDIA's libraries do not offer.
 """
 
 from __future__ import annotations
@@ -46,6 +47,9 @@ class Algorithm(NamedTuple):
     def _is_kept_plan(self) -> bool:
         return False
 
+    def _is_ours(self) -> bool:
+        return False
+
 
 class OwnKernel(NamedTuple):
     """One of cydnn's kernels, and its knobs as (name, value)."""
@@ -66,6 +70,9 @@ class OwnKernel(NamedTuple):
         return f"cydnn.{self!r}"
 
     def _is_kept_plan(self) -> bool:
+        return True
+
+    def _is_ours(self) -> bool:
         return True
 
 
@@ -90,6 +97,9 @@ class Repacked(NamedTuple):
     def _is_kept_plan(self) -> bool:
         return False
 
+    def _is_ours(self) -> bool:
+        return self.choice._is_ours()
+
 
 class Unfused(NamedTuple):
     """A convolution's choice, with separate kernels for what follows it."""
@@ -110,6 +120,9 @@ class Unfused(NamedTuple):
 
     def _is_kept_plan(self) -> bool:
         return False
+
+    def _is_ours(self) -> bool:
+        return self.choice._is_ours()
 
 
 class Rewritten(NamedTuple):
@@ -132,6 +145,9 @@ class Rewritten(NamedTuple):
 
     def _is_kept_plan(self) -> bool:
         return self.choice._is_kept_plan()
+
+    def _is_ours(self) -> bool:
+        return True
 
 
 Choice = Engine | Algorithm | OwnKernel | Repacked | Unfused | Rewritten

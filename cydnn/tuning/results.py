@@ -5,11 +5,11 @@ from __future__ import annotations
 from collections.abc import Iterable, Sequence
 from typing import TYPE_CHECKING, overload
 
-from cydnn._calls.options import MATH_TYPE
 from cydnn.runtime import devices
 from cydnn.runtime.errors import ArrayIndexError
-from cydnn.tuning.candidates import Candidate, byte_size, microseconds, refusals_text
+from cydnn.tuning.candidates import Candidate, refusals_text
 from cydnn.tuning.plan import Plan
+from cydnn.tuning.tables import columns_for, ranked, table_of
 
 if TYPE_CHECKING:
     from cydnn import Handle, Problem
@@ -67,28 +67,12 @@ class SearchResults(Sequence[Candidate]):
 
     def table(self, top: int | None = None) -> str:
         """The first `top` rows, and the refusals grouped by their reason."""
-        ran = [row for row in self if row.ok]
-        checked = any(row.error is not None for row in ran)
-        lines = [["#", "GPU µs", "±", "host µs", "workspace", "det", "math", "error", "way", "notes"]]
-        for rank, row in enumerate(ran[:top], 1):
-            times = (microseconds(value) for value in (row.gpu_time, row.spread, row.host_time))
-            lines.append([
-                str(rank),
-                *times,
-                byte_size(row.workspace_size),
-                "yes" if row.deterministic else "no",
-                MATH_TYPE.word(row.math_type),
-                f"{row.error or 0:.0e}",
-                row.name,
-                " ".join(n for n in row.notes if n not in ("nondeterministic", "tensor_core")),
-            ])  # fmt: skip
-        if not checked:
-            lines = [line[:7] + line[8:] for line in lines]
-        widths = [max(map(len, column)) for column in zip(*lines, strict=True)]
-        text = [f"{self.problem} on {self.device_name}" + (" (saved)" if self.saved else "")]
-        for line in lines:
-            cells = [c.rjust(w) if i < 5 else c.ljust(w) for i, (c, w) in enumerate(zip(line, widths))]  # noqa: B905
-            text.append("  ".join(cells).rstrip())
-        text += [f"and {len(ran) - top} slower"] if top is not None and len(ran) > top else []
-        reasons = refusals_text(self)
-        return "\n".join([*text, "Refused:", reasons] if reasons else text)
+        nbytes = sum(layout.nbytes for layout in self.problem.layouts)
+        ran = [row for row in ranked(self, self.problem.flops, nbytes) if row.ok]
+        lines = [f"{self.problem} on {self.device_name}" + (" (saved)" if self.saved else "")]
+        lines += table_of(columns_for(ran).values(), ran[:top])
+        if top is not None and len(ran) > top:
+            lines.append(f"and {len(ran) - top} slower")
+        if reasons := refusals_text(self):
+            lines += ["Refused:", reasons]
+        return "\n".join(lines)

@@ -10,7 +10,7 @@ from dataclasses import replace
 import pytest
 
 import cydnn
-from cydnn.cli import bench, flags, main, runner
+from cydnn.cli import bench, documents, flags, main, runner
 from cydnn.cli.reports import terminal
 from support import environment_for, python
 
@@ -73,6 +73,21 @@ def test_lists_sweep_and_equal_problems_merge(command):
         "forward",
         "training",
     ]
+
+
+def test_flags_for_the_sums_and_the_filter_hold_beside_those_for_the_type_and_the_format(command):
+    settings = [
+        "--dtype",
+        "fp16",
+        "--compute-type",
+        "fp16",
+        "--format",
+        "NHWC",
+        "--filter-format",
+        "NCHW",
+    ]
+    (found,) = listed(command, *SMALL, *settings)
+    assert (found["compute_type"], found["filter_format"]) == ("float16", "NCHW")
 
 
 def test_flags_come_before_a_suites_values(command):
@@ -162,7 +177,8 @@ def test_the_total_is_weighted_by_count(command):
         row = cydnn.Candidate._from_record(record["candidates"][0])
         rows = [replace(row, gpu_time=time, heuristic_rank=1 - i) for i, time in enumerate(times)]
         record |= {"count": count, "candidates": [row._record() for row in rows], "find": 0}
-    (total,) = (line for line in terminal.report(document, False, None).splitlines() if "total" in line)
+    report = terminal.report(documents.run_from(document), False, None)
+    (total,) = (line for line in report.splitlines() if "total" in line)
     assert [total.split()[index] for index in (0, 1, 3, 4)] == ["4", "80.0", "1.38", "1.00"]
 
 
@@ -181,7 +197,7 @@ def test_a_layers_name_stays_text(command, tmp_path):
     ("arguments", "words"),
     [
         (["--input", "2,8,9,9"], "join its sizes with x"),
-        (["--input", "2x8x9x9"], "also needs --filter"),
+        (["--input", "2x8x9x9"], "--input describes a convolution, which also needs --filter"),
         (["--stride", "2", "resnet50"], "also needs --input and --filter"),
         (RNN[:-2], "also needs --batch"),
         ([*SMALL, "--groups", "2"], "the filter needs 4 channels"),
@@ -370,9 +386,9 @@ def test_a_file_with_m_n_and_k_is_of_gemms(command, tmp_path, text, transpose, b
     assert gemms(command, "shapes") == [(4, 5, 6, transpose, batch)]
 
 
-def test_a_summary_of_gemms_has_no_columns_for_cudnns_choices(command):
+def test_a_summary_of_gemms_has_what_runs_with_no_search_and_no_find(command):
     status, screen, _ = command(*GEMM, "--direction", "all")
-    assert status == 0 and "weighted by count" in screen and "heur." not in screen
+    assert status == 0 and "weighted by count" in screen and "heur." in screen and "Find" not in screen
 
 
 def test_gemms_go_through_every_output_beside_other_problems(command, device, tmp_path):

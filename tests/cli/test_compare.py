@@ -4,7 +4,7 @@ import json
 import pytest
 
 from cydnn.cli import compare
-from cydnn.cli.workload import InputError
+from cydnn.cli.values import InputError
 from support.results import candidate, document, listed, problem, varied
 
 
@@ -69,7 +69,7 @@ def test_the_largest_change_comes_first_with_its_times(run):
 def test_only_what_every_problem_shares_is_left_out_of_their_labels(run):
     other = problem(2, candidate(), title="forward float16 NCHW", format="NCHW")
     head, slower, *_ = run(taking(10), document(problem(1, candidate(20)), other))[1].values()
-    assert head.endswith("All are float16.")
+    assert head.endswith("All are forward, float16.")
     assert slower.endswith("stride 2 NHWC")
 
 

@@ -9,7 +9,7 @@ import pytest
 from cydnn.cli import compare, documents
 from cydnn.cli.reports.html import page
 from cydnn.cli.reports.spreadsheet import csv_text
-from cydnn.cli.workload import InputError
+from cydnn.cli.values import InputError
 from support.results import candidate, document, listed, problem, varied
 
 ODD = [None, True, 0, -1, 1, 99, 10**29, 10**400, 0.0, 1e-320, 1e-59, 1e59, 1e308, float("nan")]
@@ -29,15 +29,15 @@ def load(tmp_path):
 @pytest.mark.parametrize("content", [varied(), {"format_version": 1, "problems": [listed()]}])
 @pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])
 def test_a_document_comes_back_as_it_was_written(load, content, encoding):
-    assert load(json.dumps(content).encode(encoding)) == content
+    assert json.loads(documents.json_text(load(json.dumps(content).encode(encoding)))) == content
 
 
 @pytest.mark.parametrize(
     ("content", "cause"),
     [
-        (b"", "not valid JSON"),
-        (b'{"format_version": 1, "prob', "not valid JSON"),
-        (b'{"a":' * 100_000, "not valid JSON"),
+        (b"", "cydnn bench --json"),
+        (b'{"format_version": 1, "prob', "line 1, column 23: bad JSON"),
+        (b'{"a":' * 100_000, "nested too deeply"),
         (b"name,kind\n", "cydnn bench --json"),
         ({"format_version": 1, "searches": []}, "cydnn bench --json"),
         ({"format_version": 2, "problems": 7}, "newer"),
@@ -48,6 +48,7 @@ def test_a_document_comes_back_as_it_was_written(load, content, encoding):
         (document(listed(candidates=[])), "problems[0] has no 'title'"),
         (document(problem(1, candidate(float("nan")))), "problems[0].candidates[0].gpu_time must be"),
         (document(problem(1, candidate(), find=1)), "find is past the last candidate"),
+        (document(problem(1, candidate(choice={"magic": 1}))), "candidates[0] is not a candidate"),
         (document(options={}), "environment.options has no 'workspace_limit'"),
         ({"format_version": 1, "problems": [problem()]}, "no environment"),
     ],
@@ -67,15 +68,18 @@ def test_a_file_that_cannot_be_read_is_bad_input(tmp_path, name):
 @pytest.mark.parametrize("limit", ["MAX_BYTES", "MAX_PROBLEMS"])
 def test_a_document_past_a_limit_is_refused(load, monkeypatch, limit):
     monkeypatch.setattr(documents, limit, 3)
-    with pytest.raises(InputError, match="more than"):
+    with pytest.raises(InputError, match="more than|larger than"):
         load(varied())
 
 
 def test_identity_is_the_shapes_and_settings_alone():
+    def identity(record):
+        return documents.run_from(document(record)).results[0].identity()
+
     renamed = dict(reversed(problem(1, candidate(), name="other", count=9).items()))
-    assert len({documents.identity(listed(1)), documents.identity(renamed)}) == 1
+    assert len({identity(listed(1)), identity(renamed)}) == 1
     for other in listed(2), listed(1, math_type="fma"), listed(1, kind="rnn"):
-        assert documents.identity(other) != documents.identity(listed(1))
+        assert identity(other) != identity(listed(1))
 
 
 def places(value):
@@ -119,7 +123,7 @@ def test_any_damage_gives_a_clear_error_or_a_document_that_every_report_takes(lo
 def test_a_gzipped_document_is_read_and_a_cut_one_refused(tmp_path):
     content, path = {"format_version": 1, "problems": []}, tmp_path / "a.json.gz"
     path.write_bytes(gzip.compress(json.dumps(content).encode()))
-    assert documents.load(path) == content
+    assert documents.load(path).results == []
     path.write_bytes(path.read_bytes()[:-9])
-    with pytest.raises(InputError, match="gzip data is damaged"):
+    with pytest.raises(InputError, match="gzip data is cut off"):
         documents.load(path)

@@ -3,14 +3,16 @@ from xml.etree import ElementTree
 
 import pytest
 
+from cydnn.cli.documents import run_from
 from cydnn.cli.reports import figures, html
 from cydnn.cli.reports.charts import Axis
-from support.results import candidate, document, listed, problem, varied
+from support.results import candidate, document, listed, problem, refused, varied
 
 
 def parsed(content):
     """The page as a tree. It is XML but for its void elements, so one left open fails here."""
-    return ElementTree.fromstring(re.sub("(<(?:meta|input)[^>]*)>", r"\1/>", html.page(content)[16:]))
+    page = html.page(run_from(content)).removeprefix("<!doctype html>\n")
+    return ElementTree.fromstring(re.sub("(<(?:meta|input)[^>]*)>", r"\1/>", page))
 
 
 def text(element):
@@ -29,22 +31,22 @@ def test_the_page_needs_nothing_else_and_its_links_lead_somewhere():
     root = parsed(varied())
     links = {element.get("href") for element in root.iterfind(".//*[@href]")}
     assert links == {f"#{element.get('id')}" for element in root.iterfind(".//*[@id]")}
-    assert not re.search(r"<script|<link|src=|url\(|@import|https?:", html.page(varied()))
+    assert not re.search(r"<script|<link|src=|url\(|@import|https?:", html.page(run_from(varied())))
 
 
 def test_the_summary_has_each_outcome_and_a_total_weighted_by_count():
     _, first, saved, failed, waiting, total = map(text, part(parsed(varied()), "summary").iter("tr"))
-    assert first.endswith("3 10.0 23.1% 200 1.0 MiB 1.50x #2 2.00x #3 engine 1")
-    assert "100.0 76.9%" in saved
+    assert first.endswith("3 10.0 200 23.1% 1.0 MiB 1.50x #2 2.00x #3 engine 1")
+    assert "100.0 20.0 76.9%" in saved
     assert failed.endswith("Failed: out of memory")
     assert waiting.endswith("Not run")
-    assert total.endswith("4 130.0 1.50x 2.00x")
+    assert total.endswith("4 130.0 61.5 1.50x 2.00x")
 
 
 def test_the_total_weights_cudnns_choices_by_time_and_count():
     slow = problem(1, candidate(10), candidate(40, 2, heuristic_rank=0), count=2)
     content = document(slow, problem(2, candidate(80, heuristic_rank=0)))
-    assert text(parsed(content).find(".//tfoot")).endswith("3 100.0 1.60x \N{EN DASH}")
+    assert text(parsed(content).find(".//tfoot")).endswith("3 100.0 60.0 1.60x")
 
 
 def test_a_spread_too_small_for_microseconds_still_shows():
@@ -56,13 +58,13 @@ def test_what_all_layers_share_is_said_once():
     section = part(
         parsed(document(*(problem(n, candidate(), name="") for n in (1, 2)))), "time-by-layer"
     )
-    assert text(section.find("p")).endswith("All are float16, NHWC.")
+    assert text(section.find("p")).endswith("All are forward, float16, NHWC.")
     assert section.find(".//ol/li/a").text == "1x64x56x56 * 128x64x3x3 padding 1 stride 2"
 
 
 def test_a_problem_shows_its_candidates_refusals_and_command():
     section = part(parsed(varied()), "problem-1")
-    ways = [text(row[1]) for row in section.findall(".//tbody/tr")]
+    ways = [text(row[-2]) for row in section.findall(".//tbody/tr")]
     assert ways == ["engine 1", "engine 2 Heuristic", "engine 3 Find"]
     assert "1 refused it is not supported FFT (tensor_op)" in text(section)
     assert text(section.find("pre")) == varied()["problems"][0]["command"]
@@ -84,10 +86,11 @@ def test_slow_candidates_fold_away_but_cudnns_choices_never_do(monkeypatch, most
 
 
 def test_the_front_has_what_no_smaller_workspace_beats_by_the_searchs_measure():
-    legacy = candidate(1, 9, choice={"algo": "FFT"}, host_time=50e-6)
+    legacy = candidate(1, 9, choice=refused()["choice"], host_time=50e-6)
     sizes = {10: 4096, 12: 8192, 15: 128, 20: 0, 21: 0}
     rows = [legacy, *(candidate(time, time, workspace=size) for time, size in sizes.items())]
-    assert [row["choice"]["engine"] for row in figures.pareto_front(rows)] == [20, 15, 10]
+    (result,) = run_from(document(problem(1, *rows))).results
+    assert [row.choice.number for row in figures.pareto_front(result.timed)] == [20, 15, 10]
 
 
 def test_a_layers_directions_share_a_bar_and_namesakes_are_told_apart():
@@ -136,7 +139,7 @@ def test_with_no_times_there_are_no_charts(content):
 
 def test_users_text_stays_text():
     def filled(words):
-        rows = candidate(name=words, notes=[words], math_type=words), candidate(refusal=words)
+        rows = candidate(choice={"kernel": words, "knobs": []}, notes=[words]), candidate(refusal=words)
         keys = "name", "title", "command", "dtype", "direction"
         first = problem(1, *rows, **dict.fromkeys(keys, words))
         return parsed(document(first, problem(2, failure=words), gpu=words, cudnn=words, date=words))

@@ -11,7 +11,8 @@ from hypothesis import strategies as st
 from cydnn.cli import readers
 from cydnn.cli.readers import log
 from cydnn.cli.readers.log.records import MAX_LINE
-from cydnn.cli.workload import InputError, collect
+from cydnn.cli.values import InputError
+from cydnn.cli.workload import collect
 from support import ROOT, python
 from support.logs import executions, labelled, recorded, records, shuffled
 
@@ -212,7 +213,7 @@ class TestFormats:
             BACKEND[0], ("lowerPadA: type=int; val=[2,2]", "lowerPadA: type=int; val=[1,2]")
         )
         (entry,), (warning,) = entries(uneven)
-        assert (entry.fields["input"], entry.fields["padding"]) == ([4, 3, 41, 56], [1, 2])
+        assert (entry.fields["input"], entry.fields["padding"]) == ((4, 3, 41, 56), (1, 2))
         assert entry.problem.y.shape == (4, 16, 20, 28) and "asymmetric" in warning
 
     @pytest.mark.parametrize(

@@ -11,7 +11,8 @@ from hypothesis import strategies as st
 
 from cydnn.cli import readers
 from cydnn.cli.readers.source import MAX_LINE, MAX_LINES, MiB
-from cydnn.cli.workload import MAX_PROBLEMS, InputError
+from cydnn.cli.values import InputError
+from cydnn.cli.workload import MAX_PROBLEMS
 from support import ROOT, run_script
 from support.inputs import assert_read_or_refused, listed, mutations, refusal, seeded
 

@@ -39,6 +39,11 @@ def test_an_edited_listing_may_be_short_and_a_misspelt_key_is_told():
     assert found.warnings[0].startswith("the key 'paddding' is ignored")
 
 
+def test_a_stray_key_of_another_kind_does_not_change_the_kind():
+    found = listed('[{"input": "2x4x9x9", "filter": "6x4x3x3", "hidden_size": 8}]')
+    assert found.pick("kind") == ["convolution"]
+
+
 def test_a_shape_may_be_written_as_on_the_command_line():
     found = listed(document({"input": "2x4x9x9", "filter": "6x4x3x3", "stride": "2x1", "padding": "1"}))
     assert found.pick("input", "stride", "padding") == [([2, 4, 9, 9], [2, 1], [1, 1])]
@@ -60,7 +65,7 @@ def test_a_log_that_starts_with_a_models_settings_is_no_listing():
         ('{"problems": ' + "[" * 100_000, "nested too deeply"),
         (document(RNN, 3), "problem 2: 3 is not an object"),
         (document({"input": [1, 1, 3, 3]}), "problem 1: it has no filter"),
-        (document(RNN | {"batch": True}), "problem 1: batch: True is not a whole number"),
+        (document(RNN | {"batch": True}), "problem 1: batch: 'True' is not a whole number"),
         (document(RNN | {"count": 0}), "the count is 0"),
         (document(RNN | {"bidirectional": "perhaps"}), "'perhaps' is not one of true, false"),
         (document(CONVOLUTION | {"groups": 3}), "problem 1 (é): 3 groups must divide"),

@@ -5,7 +5,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from cydnn.cli.workload import KINDS
+from cydnn.cli.kinds import KINDS
 from support.inputs import assert_read_or_refused, listed, mutations, refusal, seeded
 
 onnx = pytest.importorskip("onnx")
@@ -166,7 +166,7 @@ def test_what_is_skipped_is_told():
             single("Conv", [1, 3, 9, 9], (8, 4, 3, 3)),
             "node 0 (y): the input (1, 3, 9, 9) has 3 channels",
         ),
-        (single("Add", [1], (1,)), "has no convolution or RNN"),
+        (single("Add", [1], (1,)), "has no convolution or other problem"),
         (NETWORK[:200], "damaged or cut off"),
     ],
     ids=lambda value: value if isinstance(value, str) else "",

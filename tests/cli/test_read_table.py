@@ -2,7 +2,9 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
+from cydnn.cli.documents import run_from
 from cydnn.cli.reports.spreadsheet import csv_text
+from cydnn.cli.results import OUTCOME
 from support.inputs import assert_read_or_refused, listed, mutations, refusal, seeded
 from support.results import candidate, document, problem
 
@@ -124,10 +126,9 @@ def test_one_table_may_have_both_kinds():
 
 def test_the_csv_of_results_gives_each_problem_once():
     records = listed(MIXED, math_type=["tensor_op"]).records + listed(SQUARE).records
-    row = dict.fromkeys(("spread", "host_time", "error", "heuristic_rank", "refusal", "deterministic"))
-    row |= {"name": "engine", "math_type": "fma", "notes": [], "gpu_time": 1e-5, "workspace": 0}
-    results = {"flops": 1, "candidates": [row, row]}
-    assert listed(csv_text({"problems": [record | results for record in records]})) == (records, [])
+    outcome = problem(1, *[candidate(math_type="fma")] * 2)
+    results = document(*(record | {key: outcome[key] for key in OUTCOME} for record in records))
+    assert listed(csv_text(run_from(results))) == (records, [])
 
 
 @pytest.mark.parametrize(
@@ -174,7 +175,8 @@ def test_a_row_whose_name_makes_it_a_comment_is_told():
 
 @pytest.mark.parametrize("name", ["#1 stem", "average"])
 def test_results_read_back_whatever_their_layers_are_called(name):
-    assert listed(csv_text(document(problem(1, candidate(), name=name)))).pick("name") == [name]
+    run = run_from(document(problem(1, candidate(), name=name)))
+    assert listed(csv_text(run)).pick("name") == [name]
 
 
 @seeded

@@ -3,12 +3,13 @@ import io
 
 import pytest
 
+from cydnn.cli.documents import run_from
 from cydnn.cli.reports.spreadsheet import csv_text
 from support.results import candidate, document, listed, problem, varied
 
 
 def rows(content):
-    return list(csv.DictReader(io.StringIO(csv_text(content))))
+    return list(csv.DictReader(io.StringIO(csv_text(run_from(content)))))
 
 
 def test_each_candidate_has_a_row_and_so_has_a_problem_without_any():

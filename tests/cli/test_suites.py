@@ -30,8 +30,8 @@ def test_deepbench_has_94_shapes_with_width_before_height():
     entries = collect(SUITES["deepbench"](), {})
     assert (sum(entry.count for entry in entries), len(entries)) == (94, 90)
     assert (entries[0].fields["input"], entries[0].fields["filter"]) == (
-        [4, 1, 161, 700],
-        [32, 1, 5, 20],
+        (4, 1, 161, 700),
+        (32, 1, 5, 20),
     )
 
 

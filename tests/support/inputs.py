@@ -1,5 +1,6 @@
 """Reading bytes as `cydnn bench` reads a file, and damaging them."""
 
+import json
 import re
 import tempfile
 from contextlib import suppress
@@ -9,8 +10,10 @@ import pytest
 from hypothesis import HealthCheck, settings
 from hypothesis import strategies as st
 
-from cydnn.cli import readers
-from cydnn.cli.workload import InputError, collect
+from cydnn.cli import documents, readers
+from cydnn.cli.results import Result, Run
+from cydnn.cli.values import InputError
+from cydnn.cli.workload import collect
 
 seeded = settings(
     derandomize=True,
@@ -39,7 +42,8 @@ def listed(content, **sweeps):
         file.write(content.encode() if isinstance(content, str) else content)
         file.flush()
         entries = collect(readers.read(file.name, warnings.append), sweeps)
-    return Listing([entry.record for entry in entries], warnings)
+    listing = documents.json_text(Run([Result.of(entry) for entry in entries]))
+    return Listing(json.loads(listing)["problems"], warnings)
 
 
 def refusal(content):

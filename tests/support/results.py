@@ -26,6 +26,11 @@ def refused(name="FFT", reason="it is not supported"):
     )
 
 
+def ours(microseconds, choice):
+    """A rewrite or a kernel of ours, which runs with no search."""
+    return candidate(microseconds, choice=choice._record(), name=str(choice), heuristic_rank=0)
+
+
 def listed(batch=32, **changes):
     """A problem that was not run. The batch tells one from another."""
     return {

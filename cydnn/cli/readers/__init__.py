@@ -14,7 +14,8 @@ from typing import NamedTuple
 
 from cydnn.cli.readers import darknet, listing, log, miopen, onnx, table
 from cydnn.cli.readers.source import GiB, MiB, Source, decoded
-from cydnn.cli.workload import InputError, Request, Warn
+from cydnn.cli.values import InputError, Warn
+from cydnn.cli.workload import Request
 
 # How much of a program's other output may come before the first line of its log.
 MAX_PREAMBLE = 64 * MiB
@@ -64,7 +65,7 @@ def read(path: str, warn: Warn) -> Iterator[Request]:
     except OSError as error:
         raise InputError(f"cannot be read: {error.strerror or error}") from None
     if not found:
-        raise InputError(f"it is {format.name}, but has no convolution or RNN to run")
+        raise InputError(f"it is {format.name}, but has no convolution or other problem to run")
 
 
 def _format_of(source: Source) -> Format:

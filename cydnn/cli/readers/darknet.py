@@ -7,10 +7,10 @@ from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
 from typing import BinaryIO, NamedTuple
 
-from cydnn.cli.readers import values
+from cydnn.cli import values
 from cydnn.cli.readers.source import lines_of
-from cydnn.cli.readers.values import at, shown
-from cydnn.cli.workload import InputError, Record, Request, Warn
+from cydnn.cli.values import Fields, InputError, Warn, at, shown
+from cydnn.cli.workload import Request
 
 
 class Shape(NamedTuple):
@@ -176,7 +176,7 @@ def requests(stream: BinaryIO, warn: Warn) -> Iterator[Request]:
         outputs.append(x)
 
 
-def _settings(layer: Section, x: Shape, warn: Warn) -> Record:
+def _settings(layer: Section, x: Shape, warn: Warn) -> Fields:
     (size, padding), groups, stride = _window(layer), layer.get("groups", 1), layer.strides()
     dilation = layer.get("dilation", 1) if size > 1 else 1
     if "filters" not in layer.options:

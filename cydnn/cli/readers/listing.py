@@ -5,46 +5,32 @@ from __future__ import annotations
 import json
 import re
 from collections.abc import Iterator
-from typing import Any, BinaryIO
+from typing import BinaryIO
 
-from cydnn.cli.readers import values
+from cydnn.cli import values
+from cydnn.cli.kinds import KINDS, kind_of
 from cydnn.cli.readers.source import decoded
-from cydnn.cli.readers.values import at, shown
-from cydnn.cli.workload import InputError, Record, Request, Warn
+from cydnn.cli.results import OUTCOME
+from cydnn.cli.values import InputError, Warn, at, shown
+from cydnn.cli.workload import Request
 
-# For each kind, the keys that a problem must have and those that it may have.
-_KEYS = {
-    "convolution": ("input filter", "padding stride dilation groups format filter_format mode"),
-    "rnn": ("cell input_size hidden_size batch steps", "layers bidirectional projection_size bias"),
-    "gemm": ("m n k", "transpose batch"),
-}
-_COMMON = "dtype direction compute_type math_type"
-_SHAPES = {"input", "filter", "padding", "stride", "dilation"}
-_RESULTS = {
-    "title",
-    "command",
-    "flops",
-    "bytes",
-    "candidates",
-    "find",
-    "search_seconds",
-    "saved",
-    "failure",
-}
+FORMAT_VERSION = 1
 
 
 def recognises(head: bytes) -> bool:
     """Whether it starts as a listing does. A program's log may start with other JSON."""
     start = re.match(rb'(?:\s|(?://|#|```)[^\n]*+)*+(\[\s*)?\{\s*"', head)
     # Many programs print their model's settings, as an object with a hidden_size.
-    keys = b"filter|hidden_size|m" if start and start[1] else b"format_version|problems|filter"
-    return bool(start and re.search(rb'"(%b)"\s*:' % keys, head))
+    keys = ["format_version", "problems", "filter"]
+    if start and start[1]:
+        keys = [mark for kind in KINDS.values() for mark in kind.marks]
+    return bool(start and re.search(rb'"(%b)"\s*:' % "|".join(keys).encode(), head))
 
 
-def requests(stream: BinaryIO, warn: Warn) -> Iterator[Request]:
-    """A request for each problem. A bare list of problems will do."""
+def json_in(stream: BinaryIO) -> object:
+    """The parsed content."""
     try:
-        document = json.loads(decoded(stream.read()), object_pairs_hook=_object)
+        return json.loads(decoded(stream.read()), object_pairs_hook=_object)
     except json.JSONDecodeError as error:
         raise InputError(f"line {error.lineno}, column {error.colno}: bad JSON: {error.msg}") from None
     except InputError:
@@ -53,8 +39,22 @@ def requests(stream: BinaryIO, warn: Warn) -> Iterator[Request]:
         raise InputError(
             "the JSON is nested too deeply, or has a number of thousands of digits"
         ) from None
+
+
+def _object(pairs: list[tuple[str, object]]) -> dict[str, object]:
+    record = {}
+    for name, value in pairs:
+        if name in record:
+            raise InputError(f"an object in the JSON has the key {shown(name)} twice")
+        record[name] = value
+    return record
+
+
+def requests(stream: BinaryIO, warn: Warn) -> Iterator[Request]:
+    """A request for each problem. A bare list of problems will do."""
+    document = json_in(stream)
     if isinstance(document, dict):
-        if (version := document.get("format_version", 1)) != 1:
+        if (version := document.get("format_version", FORMAT_VERSION)) != FORMAT_VERSION:
             raise InputError(f"its format_version is {shown(version)}, and this cydnn reads version 1")
         document = document.get("problems")
     if not isinstance(document, list):
@@ -64,50 +64,22 @@ def requests(stream: BinaryIO, warn: Warn) -> Iterator[Request]:
             yield _request(record, f"problem {number}", warn)
 
 
-def _object(pairs: list[tuple[str, Any]]) -> Record:
-    record = {}
-    for name, value in pairs:
-        if name in record:
-            raise InputError(f"an object in the JSON has the key {shown(name)} twice")
-        record[name] = value
-    return record
-
-
-def _request(record: Any, place: str, warn: Warn) -> Request:
+def _request(record: object, place: str, warn: Warn) -> Request:
     if not isinstance(record, dict):
         raise InputError(f"{shown(record)} is not an object")
-    given = {
-        name: value for name, value in record.items() if value is not None and name not in _RESULTS
-    }
-    likely = "rnn" if "cell" in given else "gemm" if "m" in given else "convolution"
-    kind = _value("kind", given.pop("kind", likely))
-    name, count = str(given.pop("name", "")), _value("count", given.pop("count", 1))
-    if count < 1:
-        raise InputError(f"the count is {count}, and must be at least 1")
-    needed, optional = (keys.split() for keys in _KEYS[kind])
-    known = needed + optional + _COMMON.split()
-    if missing := [field for field in needed if field not in given]:
+    given = {key: value for key, value in record.items() if value is not None and key not in OUTCOME}
+    kind, fields = kind_of(given), {}
+    with at("count"):
+        if (count := values.integer(str(given.get("count", 1)), ".")) < 1:
+            raise InputError(f"the count is {count}, and must be at least 1")
+    if missing := [name for name in kind.required if name not in given]:
         raise InputError(f"it has no {' and no '.join(missing)}")
-    for field in given:
-        if field not in known:
-            warn(f"the key {shown(field)} is ignored; the keys of a {kind} are {', '.join(known)}")
-    fields = {field: _value(field, given[field]) for field in known if field in given}
-    return Request(kind, fields, name, place, count)
-
-
-def _value(field: str, value: Any) -> Any:
-    with at(field):
-        if field in values.WORDED:
-            return values.word(field, str(value))
-        if field in _SHAPES and isinstance(value, str):
-            sizes = values.integers(value)
-            return sizes if sizes[1:] else sizes[0]
-        if field in _SHAPES and isinstance(value, list):
-            return tuple(map(_integer, value))
-        return _integer(value)
-
-
-def _integer(value: Any) -> int:
-    if type(value) not in (int, float) or not abs(value) < 1 << 63 or value % 1:
-        raise InputError(f"{shown(value)} is not a whole number below 2^63")
-    return int(value)
+    for key, value in given.items():
+        if key in kind.fields:
+            text = "x".join(map(str, value)) if isinstance(value, list) else str(value)
+            with at(key):
+                fields[key] = kind.fields[key].read(text, ".")
+        elif key not in ("kind", "name", "count"):
+            known = ", ".join(kind.fields)
+            warn(f"the key {shown(key)} is ignored; the keys of {kind.title} are {known}")
+    return Request(kind.name, fields, str(given.get("name", "")), place, count)

@@ -7,10 +7,10 @@ from collections.abc import Iterator
 from functools import lru_cache, partial
 from typing import BinaryIO
 
-from cydnn.cli.readers import values
+from cydnn.cli import values
 from cydnn.cli.readers.source import MAX_LINE, decoded, too_long
-from cydnn.cli.readers.values import at, shown
-from cydnn.cli.workload import InputError, Record, Request, Warn
+from cydnn.cli.values import Fields, InputError, Warn, at, shown
+from cydnn.cli.workload import Request
 
 _DTYPES = {"conv": "float32", "convfp16": "float16", "convbfp16": "bfloat16", "convint8": "int8"}
 # Each flag's letter and the driver's default. The letters are for depth, height and width.
@@ -127,7 +127,7 @@ def _flags(text: str, warn: Warn) -> dict[str, str]:
     return flags
 
 
-def _problems(operation: str, text: str, warn: Warn) -> list[Record]:
+def _problems(operation: str, text: str, warn: Warn) -> list[Fields]:
     flags = _flags(text, warn)
 
     def number(name: str, *allowed: int) -> int:
@@ -144,11 +144,8 @@ def _problems(operation: str, text: str, warn: Warn) -> list[Record]:
     sizes, window, stride, padding, dilation, extra = (
         [number(f"{stem}_{axis}") for axis in axes] for stem in _AXES
     )
-    channels, filters, groups = (
-        number("in_channels"),
-        number("out_channels"),
-        number("group_count") or 1,
-    )
+    channels, filters = number("in_channels"), number("out_channels")
+    groups = number("group_count") or 1
     reach, directions = values.spans(window, dilation), _DIRECTIONS
     if flags["mode"] == "trans":  # the gradient of the convolution from its output to its input
         each = zip(sizes, stride, padding, reach, extra, strict=True)
@@ -177,12 +174,12 @@ def _problems(operation: str, text: str, warn: Warn) -> list[Record]:
     return [{**fields, "direction": direction} for bit, direction in directions.items() if mask & bit]
 
 
-def _formats(flags: dict[str, str], warn: Warn) -> Record:
+def _formats(flags: dict[str, str], warn: Warn) -> Fields:
     formats = []
     for name in "in_layout", "fil_layout", "out_layout":
         with at(f"--{name}"):
-            formats.append(values.word("format", flags[name]))
+            formats.append(values.FORMATS(flags[name]))
     input, filter, output = formats
     if output != input:
         warn("an output is timed in its input's layout")
-    return {"format": input} | ({"filter_format": filter} if filter != input else {})
+    return {"format": input} if filter == input else {"format": input, "filter_format": filter}

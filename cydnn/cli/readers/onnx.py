@@ -4,11 +4,16 @@ from __future__ import annotations
 
 import re
 from collections.abc import Iterator, Sequence
-from typing import Any, BinaryIO
+from typing import TYPE_CHECKING, BinaryIO
 
-from cydnn.cli.readers import values
-from cydnn.cli.readers.values import at, shown
-from cydnn.cli.workload import InputError, Record, Request, Warn
+from cydnn.cli import values
+from cydnn.cli.values import Fields, InputError, Warn, at, shown
+from cydnn.cli.workload import Request
+
+if TYPE_CHECKING:
+    from onnx import NodeProto
+
+    from cydnn.cli.readers.onnx_shapes import Graph
 
 _DTYPES = {1: "float32", 10: "float16", 11: "float64", 16: "bfloat16"}  # by TensorProto.DataType
 _CONVOLUTIONS, _RNNS = ("Conv", "ConvTranspose"), ("LSTM", "GRU", "RNN")
@@ -63,9 +68,9 @@ def requests(stream: BinaryIO, warn: Warn) -> Iterator[Request]:
         warn(f"{text}. They are skipped")
 
 
-def _warn_of_skipped(node: Any, warn: Warn, within: str = "") -> None:
+def _warn_of_skipped(node: NodeProto, warn: Warn, within: str = "") -> None:
     if re.search("Conv(?!ert)|LSTM|GRU|RNN", str(node.op_type)):
-        domain = f" of the domain {shown(node.domain)}" * bool(node.domain)
+        domain = f" of the domain {shown(node.domain)}" if node.domain else ""
         warn(f"{shown(node.op_type)} nodes{domain}{within} are skipped")
     for attribute in node.attribute:
         for inner in attribute.g.node:
@@ -75,8 +80,8 @@ def _warn_of_skipped(node: Any, warn: Warn, within: str = "") -> None:
 class _Node:
     """A node with its input and its weights. Its fields are None if their shapes are not known."""
 
-    def __init__(self, node: Any, graph: Any, warn: Warn) -> None:
-        names = [*node.input, None, None, None][:3]
+    def __init__(self, node: NodeProto, graph: Graph, warn: Warn) -> None:
+        names = [*node.input, "", "", ""][:3]
         self.node, self.warn, self.dtype = node, warn, graph.dtype(names[0])
         self.x, self.w, self.recurrent = map(graph.shape, names)
         self.attributes = {attribute.name: attribute for attribute in node.attribute}
@@ -105,7 +110,7 @@ class _Node:
             self.warn(_OPEN_BATCH)
         return max(size, 1)
 
-    def convolution(self) -> Record | None:
+    def convolution(self) -> Fields | None:
         x, w, groups = self.x, self.w, self._int("group", 1)
         if not x or not w or min(x[2:] + w) < 1:
             return None
@@ -150,7 +155,7 @@ class _Node:
             return [size - a - b for size, a, b in zip(full, *ends, strict=True)], ends
         return sizes, values.halves([max(a - b, 0) for a, b in zip(full, sizes, strict=True)])
 
-    def rnn(self) -> Record | None:
+    def rnn(self) -> Fields | None:
         if len(self.x) != 3 or len(self.w) != 3:
             return None
         steps, batch = self.x[1::-1] if self._int("layout", 0) else self.x[:2]

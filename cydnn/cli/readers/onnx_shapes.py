@@ -4,15 +4,14 @@ from __future__ import annotations
 
 import math
 import re
+from collections.abc import Sequence
 from contextlib import suppress
-from typing import Any
 
 import numpy as np
 import onnx
 from onnx import inliner, numpy_helper, shape_inference
 
-from cydnn.cli.readers.values import shown
-from cydnn.cli.workload import InputError
+from cydnn.cli.values import InputError, shown
 
 # A tensor with more elements is a weight, and not a shape whose values inference may need.
 _LARGEST_SHAPE = 64
@@ -59,7 +58,7 @@ class Graph:
         for tensor in graph.initializer:
             self._types[tensor.name] = onnx.helper.make_tensor_type_proto(tensor.data_type, tensor.dims)
 
-    def _fix_batch(self, input: Any) -> None:
+    def _fix_batch(self, input: onnx.ValueInfoProto) -> None:
         dims = input.type.tensor_type.shape.dim
         names = {axis: str(dim.dim_param) for axis, dim in enumerate(dims) if dim.dim_value < 1}
         batches = [axis for axis, name in names.items() if re.search("(?i)batch|^[nb]$", name)]
@@ -70,7 +69,8 @@ class Graph:
             if axis in batches:
                 dims[axis].dim_value, self.has_open_batch = 1, True
             else:
-                self.free.append(f"axis {axis}{f' ({name[:40]})' * bool(name)} of {shown(input.name)}")
+                called = f" ({name[:40]})" if name else ""
+                self.free.append(f"axis {axis}{called} of {shown(input.name)}")
 
     def dtype(self, name: str) -> int:
         """A value's TensorProto.DataType."""
@@ -92,7 +92,7 @@ class Graph:
                     self._infer(node)
                     self._evaluate(node)
 
-    def _infer(self, node: Any) -> None:
+    def _infer(self, node: onnx.NodeProto) -> None:
         if all(map(self._is_known, node.output)):
             return
         types = {name: self._types[name] for name in node.input if name}
@@ -102,7 +102,7 @@ class Graph:
             if _is_complete(type) or not any(self.shape(name)):
                 self._types[name] = type
 
-    def _evaluate(self, node: Any) -> None:
+    def _evaluate(self, node: onnx.NodeProto) -> None:
         from onnx.reference import ReferenceEvaluator
 
         inputs = list(filter(None, node.input))
@@ -114,12 +114,12 @@ class Graph:
             given = {name: numpy_helper.to_array(self._constants[name]) for name in inputs}
         else:
             return
-        results: Any = ReferenceEvaluator(node, opsets={"": self._opset}).run(None, given)
+        results = ReferenceEvaluator(node, opsets={"": self._opset}).run(None, given)
         for name, result in zip(node.output, results, strict=True):
             self._constants[name] = numpy_helper.from_array(np.asarray(result), name)
 
 
-def _is_small(shape: Any) -> bool:
+def _is_small(shape: Sequence[int]) -> bool:
     return len(shape) <= 8 and math.prod(shape) <= _LARGEST_SHAPE
 
 

@@ -10,9 +10,12 @@ from collections import deque
 from collections.abc import Iterator
 from functools import partial
 from itertools import chain
-from typing import IO, Any, BinaryIO
+from typing import IO, TYPE_CHECKING, BinaryIO
 
-from cydnn.cli.workload import InputError, Warn
+from cydnn.cli.values import InputError, Warn
+
+if TYPE_CHECKING:
+    from _typeshed import WriteableBuffer
 
 MiB, GiB = 1 << 20, 1 << 30
 MAX_LINE = MiB
@@ -36,10 +39,11 @@ class _Chunks(io.RawIOBase):
     def readable(self) -> bool:
         return True
 
-    def readinto(self, buffer: Any) -> int:
+    def readinto(self, buffer: WriteableBuffer) -> int:
         rest = self._rest or memoryview(next(self._chunks, b""))
-        size = min(len(buffer), len(rest))
-        buffer[:size], self._rest = rest[:size], rest[size:]
+        room = memoryview(buffer)
+        size = min(len(room), len(rest))
+        room[:size], self._rest = rest[:size], rest[size:]
         return size
 
 

@@ -8,10 +8,12 @@ import unicodedata
 from collections.abc import Iterator
 from typing import IO
 
-from cydnn.cli.readers.columns import Row, header_meanings
+from cydnn.cli.kinds import KINDS
+from cydnn.cli.kinds.row import Row
+from cydnn.cli.readers.columns import header_meanings, request
 from cydnn.cli.readers.source import decoded, lines_of
-from cydnn.cli.readers.values import at, key, shown
-from cydnn.cli.workload import InputError, Request, Warn
+from cydnn.cli.values import InputError, Warn, at, key, shown
+from cydnn.cli.workload import Request
 
 MAX_TITLE_LINES = 200
 _DELIMITERS = ",;\t| "
@@ -34,7 +36,7 @@ def requests(stream: IO[bytes], warn: Warn) -> Iterator[Request]:
             if header is None or _is_header(cells):
                 header = _Header(cells, delimiter, warn)
             elif not header.is_remark(cells) and not header.is_repeat(cells):
-                yield header.row(cells).request(f"line {number}")
+                yield request(header.row(cells), f"line {number}")
 
 
 def _clean(cell: str) -> str:
@@ -63,7 +65,7 @@ def _is_header(cells: list[str]) -> bool:
     if any(cell.isdecimal() for cell in cells[1:3]):
         return False
     known = frozenset().union(*header_meanings(cells))
-    return len(known) >= 3 or known >= {"input", "filter"}
+    return len(known) >= 3 or any(known.issuperset(kind.required) for kind in KINDS.values())
 
 
 def _find_header(lines: list[str]) -> tuple[int, str] | None:
@@ -116,7 +118,8 @@ class _Header:
         self.titles = {meaning: titles[index] for meaning, index in self.places.items()}
         self._check_letters({key(title) for title in titles})
         if ignored := [shown(title) for title in titles if title and not meanings[title]]:
-            warn(f"ignored columns: {', '.join(ignored[:12])}{', ...' * (len(ignored) > 12)}")
+            more = ", ..." if len(ignored) > 12 else ""
+            warn(f"ignored columns: {', '.join(ignored[:12])}{more}")
 
     def _check_letters(self, keys: set[str]) -> None:
         if "p" in keys and not any(meaning.startswith("padding") for meaning in self.places):

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from html import escape
 from typing import TypeAlias
 
@@ -36,7 +36,7 @@ def tag(element: str, *content: Content, **attributes: str | None) -> Markup:
     return Markup(f"<{start}>" if element in _VOID else f"<{start}>{join(content)}</{element}>")
 
 
-def facts(items: dict[str, Content], style: str = "facts") -> Markup:
+def facts(items: Mapping[str, Content], style: str = "facts") -> Markup:
     """Terms with their values. One whose value is None is left out."""
     pairs = (tag("div", tag("dt", k), tag("dd", v)) for k, v in items.items() if v is not None)
     return tag("dl", pairs, class_=style)

@@ -6,73 +6,68 @@ import csv
 import io
 import re
 from collections.abc import Iterator
-from typing import Any
 
-from cydnn.cli import documents
+from cydnn.cli.results import CUDNN, FIND, Result, Run
 from cydnn.cli.text import printable
-from cydnn.cli.workload import Record
+from cydnn.cli.values import Fields, Value, field_text
+from cydnn.tuning.tables import COLUMNS
 
-_RESULTS = (
-    "count", "status", "rank", "way", "math_type", "gpu_time_us", "spread_us", "host_time_us", "tflops",
-    "workspace_bytes", "deterministic", "error", "heuristic_rank", "find_winner", "notes", "reason",
-    "device", "cudnn", "command",
+# The columns after the problem's fields.
+RESULTS = (
+    "count", "status", *COLUMNS, "heuristic_rank", "find_winner", "cudnn_best_way", "cudnn_best_us",
+    "reason", "device", "cudnn", "command",
 )  # fmt: skip
+_OF_THE_REFUSED = "way", "math_type", "deterministic", "error"
 
 # Where a formula could start. In some countries a spreadsheet starts a new cell at each semicolon.
 _FORMULA = re.compile(r"""(^|;)(?=[\s"]*[-=+@])""")
 
 
-def csv_text(document: Record) -> str:
+def csv_text(run: Run) -> str:
     """The table. A problem that failed, or was not run, has one row."""
-    problems, environment = document["problems"], document.get("environment", {})
-    shared = {"device": environment.get("gpu"), "cudnn": environment.get("cudnn")}
-    settings = [_settings(problem) for problem in problems]
-    columns = ["name", "kind", *dict.fromkeys(key for cells in settings for key in cells), *_RESULTS]
+    settings = [_settings(result) for result in run.results]
+    titles = ["name", "kind", *dict.fromkeys(key for cells in settings for key in cells), *RESULTS]
     text = io.StringIO()
     writer = csv.writer(text, lineterminator="\n")
-    writer.writerow(map(_cell, columns))
-    for problem, cells in zip(problems, settings, strict=True):
-        cells |= shared | {key: problem.get(key) for key in ("name", "kind", "count", "command")}
-        common = {key: _cell(value) for key, value in cells.items()}
-        for result in _results(problem):
-            row = common | {key: _cell(value) for key, value in result.items()}
-            writer.writerow(row.get(column) for column in columns)
+    writer.writerow(map(_cell, titles))
+    for result, cells in zip(run.results, settings, strict=True):
+        cells |= {key: getattr(result, key) for key in ("name", "kind", "count", "command")}
+        if run.environment:
+            cells |= {"device": run.environment.gpu, "cudnn": run.environment.cudnn}
+        if result.won_by_us and (best := result.rivals.get(CUDNN)):
+            cells |= {"cudnn_best_way": str(best.choice), "cudnn_best_us": round(best.seconds * 1e6, 3)}
+        for outcome in _outcomes(result):
+            row = cells | outcome
+            writer.writerow(_cell(row.get(title)) for title in titles)
     return text.getvalue()
 
 
-def _settings(problem: Record) -> Record:
-    """The problem's fields. The math type that it allows is not the one that a candidate uses."""
+def _settings(result: Result) -> Fields:
+    """The problem's fields, in all their digits. The math type that it allows is not a candidate's."""
     renamed = {"math_type": "allowed_math_type"}
-    return {renamed.get(key, key): value for key, value in documents.fields(problem).items()}
+    given = {key: value for key, value in result.fields.items() if value is not None}
+    return {renamed.get(key, key): field_text(value) for key, value in given.items()}
 
 
-def _results(problem: Record) -> Iterator[Record]:
-    if not documents.winner(problem):
-        cause = documents.failure(problem)
-        yield {"status": "failed" if cause else "not run", "reason": cause}
+def _outcomes(result: Result) -> Iterator[Fields]:
+    if not result.winner:
+        yield {"status": "failed" if result.cause else "not run", "reason": result.cause}
         return
-    found = documents.found(problem)
-    for rank, row in enumerate(problem["candidates"], 1):
-        cells = {key: row[key] for key in ("math_type", "deterministic", "error")}
-        cells |= {"way": row["name"], "notes": " ".join(row["notes"]), "reason": row["refusal"]}
-        cells["find_winner"] = None if found is None else row is found
-        if row["refusal"] is not None:
-            yield cells | {"status": "refused"}
-            continue
-        for key in "gpu_time", "spread", "host_time":
-            cells[f"{key}_us"] = None if row[key] is None else round(row[key] * 1e6, 3)
-        yield cells | {
-            "status": "ok",
-            "rank": rank,
-            "tflops": problem["flops"] / row["gpu_time"] / 1e12 if row["gpu_time"] else None,
-            "workspace_bytes": row["workspace"],
-            "heuristic_rank": None if row["heuristic_rank"] is None else row["heuristic_rank"] + 1,
-        }
+    for row in result.rows:
+        cells: Fields = {"status": "ok" if row.ok else "refused", "reason": row.refusal}
+        for title in COLUMNS if row.ok else _OF_THE_REFUSED:
+            cells[title] = (COLUMNS[title].value or COLUMNS[title].text)(row)
+        cells["notes"] = " ".join(row.notes)  # all of them
+        if row.heuristic_rank is not None:
+            cells["heuristic_rank"] = row.heuristic_rank + 1
+        if FIND in result.rivals:
+            cells["find_winner"] = row is result.rivals[FIND]
+        yield cells
 
 
-def _cell(value: Any) -> str:
+def _cell(value: Value) -> str:
     if value is None:
         return ""
     if isinstance(value, float):
         return f"{value:.7g}"
-    return _FORMULA.sub(r"\1'", printable(documents.field_text(value)))
+    return _FORMULA.sub(r"\1'", printable(field_text(value)))

@@ -10,7 +10,8 @@ from typing import IO, NamedTuple
 from cydnn.cli.readers.log import calls, overlaps
 from cydnn.cli.readers.log.calls import Call
 from cydnn.cli.readers.log.records import CLOSING, OPENING, spans
-from cydnn.cli.workload import InputError, Request, Warn
+from cydnn.cli.values import InputError, Warn
+from cydnn.cli.workload import Request
 
 _SIGN = re.compile(rb"[IWE]! CuDNN \(v\d|i! +\w+: (?:type|location)=|i! Process=\d")
 _FUNCTION = re.compile(rb"! CuDNN \(v[\d ]*+\) function (\w+)\(\) called")

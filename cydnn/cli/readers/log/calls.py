@@ -5,13 +5,14 @@ from __future__ import annotations
 import re
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 from cydnn._calls.families.convolution import MODE
 from cydnn._calls.families.rnn import BIAS, CELL
 from cydnn._calls.generated import types as t
 from cydnn._calls.options import DATA_TYPE, FORMAT, MATH_TYPE, Option
-from cydnn.cli.workload import KINDS, Record
+from cydnn.cli.kinds import KINDS
+from cydnn.cli.values import Fields
 from cydnn.runtime.errors import Error
 from cydnn.runtime.layouts import Ints, packed_strides
 
@@ -58,26 +59,33 @@ class Call:
     """A problem that was run, and the ways in which it only approximates the call."""
 
     kind: str
-    fields: Record
+    fields: Fields
     notes: tuple[str, ...]
     regular: bool = True  # its tensors are packed, and have one type and format
 
 
-class Section(dict[str, Any]):
+class Section(dict[str, "str | Section"]):
     """A descriptor: the text of each field, and the sections in it."""
 
-    def __missing__(self, name: str) -> Any:
-        raise Unreadable(DAMAGED)
+    def line(self, name: str) -> str:
+        if not isinstance(line := self.get(name), str):
+            raise Unreadable(DAMAGED)
+        return line
+
+    def section(self, name: str) -> Section:
+        if not isinstance(section := self.get(name), Section):
+            raise Unreadable(DAMAGED)
+        return section
 
     def text(self, name: str) -> str:
-        if not self[name]:
+        if not (line := self.line(name)):
             raise Unreadable(DAMAGED)
-        return self[name].partition(" ")[0]
+        return line.partition(" ")[0]
 
     def ints(self, name: str) -> Ints:
-        if not re.fullmatch(r"\[-?\d{1,18}(,-?\d{1,18})*\]|-?\d{1,18}", self[name], re.ASCII):
+        if not re.fullmatch(r"\[-?\d{1,18}(,-?\d{1,18})*\]|-?\d{1,18}", self.line(name), re.ASCII):
             raise Unreadable(DAMAGED)
-        return tuple(map(int, self[name].strip("[]").split(",")))
+        return tuple(map(int, self.line(name).strip("[]").split(",")))
 
     def word(self, name: str, option: Option) -> str:
         constant = self.text(name)
@@ -88,7 +96,7 @@ class Section(dict[str, Any]):
 
     def either(self, name: str) -> Section:
         """A tensor or its gradient."""
-        return self[f"d{name}"] if f"d{name}" in self else self[name]
+        return self.section(f"d{name}" if f"d{name}" in self else name)
 
 
 def split_line(line: str) -> tuple[int, str, str]:
@@ -97,8 +105,8 @@ def split_line(line: str) -> tuple[int, str, str]:
     return name.count(" "), name.strip(), rest.rpartition("=")[2].rstrip(";")
 
 
-def _parse(lines: Sequence[str]) -> Section:
-    """The arguments, with a graph's operations in a list. A name that repeats spoils its entry."""
+def _parse(lines: Sequence[str]) -> tuple[Section, list[Section]]:
+    """The arguments, and a graph's operations. A name that repeats spoils its entry."""
     root, operations = Section(), []
     path = [(1, root)]
     for depth, name, value in map(split_line, lines):
@@ -113,8 +121,7 @@ def _parse(lines: Sequence[str]) -> Section:
             parent[name] = Section() if name in parent else entry
         elif depth <= path[-1][0] + INDENT:
             parent[name] = value if parent.get(name, value) == value else ""
-    root["operations"] = operations
-    return root
+    return root, operations
 
 
 def formats_of(shape: Ints, strides: Ints) -> list[str]:
@@ -168,7 +175,7 @@ def _formats(x: _Operand, w: _Operand, y: _Operand) -> tuple[str, str]:
 
 def _convolution(call: Section, fused: bool) -> Call:
     x, w, y = (_Operand.of(call.either(f"{role}Desc")) for role in "xwy")
-    conv = call["convDesc"]
+    conv = call.section("convDesc")
     legacy = "padA" in conv
     before, after = map(conv.ints, ("padA", "padA") if legacy else ("lowerPadA", "upperPadA"))
     stride, dilation = conv.ints("strideA"), conv.ints("dilationA")
@@ -187,7 +194,7 @@ def _convolution(call: Section, fused: bool) -> Call:
     padding = tuple(map(min, before, after))
     # Growing the input by the odd padding keeps the output's size, and so the work.
     sizes = [n + abs(p - q) for n, p, q in zip(x.shape[2:], before, after, strict=True)]
-    fields = {
+    fields: Fields = {
         "input": (*x.shape[:2], *sizes),
         "filter": w.shape,
         "padding": padding,
@@ -224,7 +231,7 @@ def _direction(call: Section) -> str:
 
 
 def _rnn(function: str, call: Section) -> Call:
-    rnn, x = call["rnnDesc"], call["xDesc"]
+    rnn, x = call.section("rnnDesc"), call.section("xDesc")
     shape, hidden, projection = x.ints("dimA"), rnn.ints("hiddenSize")[0], rnn.ints("projSize")[0]
     lengths = call.ints("seqLength") if "seqLength" in call else x.ints("seqLengthArray")
     if "seqLength" in call:  # x is the first step's tensor
@@ -233,7 +240,7 @@ def _rnn(function: str, call: Section) -> Call:
         raise Unreadable(MISFIT)
     steps, batch, size = shape
     training = call.text("fwdMode").endswith("TRAINING") if function == RNN else "Training" in function
-    fields = {
+    fields: Fields = {
         "cell": rnn.word("cellMode", CELL),
         "input_size": size,
         "hidden_size": hidden,
@@ -252,14 +259,14 @@ def _rnn(function: str, call: Section) -> Call:
         "an RNN's sequences differ in length, and all get the full number of steps": (
             set(lengths) != {steps}
         ),
-        "an RNN skips its input matrix, and is benchmarked with one": "SKIP" in rnn["inputMode"],
+        "an RNN skips its input matrix, and is benchmarked with one": "SKIP" in rnn.line("inputMode"),
         "an RNN clips its cells, and is benchmarked without": "MINMAX" in rnn.get("clipMode", ""),
-        "an RNN sums in float16, and is benchmarked with float32 sums": "HALF" in rnn["mathPrec"],
+        "an RNN sums in float16, and is benchmarked with float32 sums": "HALF" in rnn.line("mathPrec"),
     }
     return _checked("rnn", fields, notes)
 
 
-def _checked(kind: str, fields: Record, notes: dict[str, bool], regular: bool = True) -> Call:
+def _checked(kind: str, fields: Fields, notes: dict[str, bool], regular: bool = True) -> Call:
     """A program's log also holds the calls that cuDNN refused, and those must not end the reading."""
     try:
         KINDS[kind].make(**fields)
@@ -269,7 +276,7 @@ def _checked(kind: str, fields: Record, notes: dict[str, bool], regular: bool = 
 
 
 def _calls(function: str, lines: Sequence[str]) -> Iterator[Call]:
-    arguments = _parse(lines)
+    arguments, operations = _parse(lines)
     if function in RNNS:
         yield _rnn(function, arguments)
     elif function in LEGACY:
@@ -277,11 +284,10 @@ def _calls(function: str, lines: Sequence[str]) -> Iterator[Call]:
             raise Unreadable(DAMAGED)
         yield _convolution(arguments, function == FUSED)
     else:
-        operations = arguments["operations"]
         if "convDesc" in arguments and not operations:
             raise Unreadable(DAMAGED)
         for operation in operations:
-            if "_CONVOLUTION_" in operation["operation"] or "convDesc" in operation:
+            if "_CONVOLUTION_" in operation.line("operation") or "convDesc" in operation:
                 yield _convolution(operation, len(operations) > 1)
 
 

@@ -12,7 +12,7 @@ from collections import defaultdict
 from collections.abc import Iterable, Iterator
 from typing import IO
 
-from cydnn.cli.workload import InputError
+from cydnn.cli.values import InputError
 
 MAX_LINE = 4 << 20
 OPENING, CLOSING = b"! CuDNN (v", b"! Process="

@@ -1,17 +1,26 @@
-"""What the readers share: numbers and words as people write them, and padding that cuDNN lacks."""
+"""Numbers and words as people write them, in flags and in files, and padding that cuDNN lacks."""
 
 from __future__ import annotations
 
+import math
 import re
 import unicodedata
-from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager, suppress
 from decimal import Decimal
-from typing import Any
+from typing import TypeAlias
 
 from cydnn._calls.options import DATA_TYPE
-from cydnn.cli.workload import InputError, Record, Warn
+from cydnn.runtime.errors import ArgumentError
 from cydnn.runtime.layouts import Ints
+
+Value: TypeAlias = bool | int | float | str | Ints | None
+Fields: TypeAlias = dict[str, Value]
+Warn: TypeAlias = Callable[[str], None]
+
+
+class InputError(ArgumentError):
+    """A file or a flag that cannot be read. The message names the place and the cause."""
 
 
 @contextmanager
@@ -41,45 +50,73 @@ def synonyms(**meanings: str) -> dict[str, str]:
     }
 
 
-_DTYPES = synonyms(**dict.fromkeys(DATA_TYPE.members, "")) | synonyms(
-    float16="fp16 f16 half",
-    bfloat16="bf16 bfp16",
-    float32="fp32 f32 float single",
-    float64="fp64 f64 double",
-)
-_FORMATS = synonyms(NCHW="NCDHW NCW channels_first", NHWC="NDHWC NWC channels_last", NCHW_VECT_C="")
-_WORDS = {
-    "kind": synonyms(convolution="conv", rnn="", gemm="matmul"),
-    "transpose": synonyms(NN="", NT="", TN="", TT=""),
-    **dict.fromkeys(("transpose_a", "transpose_b"), synonyms(N="false no 0", T="true yes y 1")),
-    "dtype": _DTYPES,
-    "compute_type": _DTYPES,
-    "format": _FORMATS,
-    "filter_format": _FORMATS,
-    "direction": synonyms(
-        forward="fwd fprop inference",
-        backward_data="bwd_data dgrad backward_input",
-        backward_filter="bwd_filter wgrad wrw backward_weight backward_weights bwd_weight bwd_weights",
-        training="train",
-        all="",
-    ),
-    "cell": synonyms(relu="vanilla rnn_relu", tanh="rnn_tanh", lstm="", gru=""),
-    "mode": synonyms(cross_correlation="", convolution=""),
-    "math_type": synonyms(default="", tensor_op="", allow_conversion="", fma=""),
-    "bias": synonyms(double="true yes 1", none="false no 0", input="", recurrent=""),
-    "bidirectional": synonyms(true="yes y 1", false="no n 0"),
+def field_text(value: object) -> str:
+    """A shape as 32x64x56x56, and a switch as yes or no."""
+    if isinstance(value, bool):
+        return "yes" if value else "no"
+    return "x".join(map(str, value)) if isinstance(value, tuple) else str(value)
+
+
+class Words:
+    """Reads one of a few words, each of which is given with its other spellings."""
+
+    def __init__(self, **meanings: str) -> None:
+        self.words, self._meanings = list(meanings), synonyms(**meanings)
+
+    def meaning(self, text: str) -> str | None:
+        """The word, if the text is any spelling of one."""
+        return self._meanings.get(key(re.sub(r"^(torch|numpy|np|tf)\.|(?<=^[01])[.,]0+$", "", text)))
+
+    def __call__(self, text: str, point: str = "") -> str:
+        if word := self.meaning(text):
+            return word
+        raise InputError(f"{shown(text)} is not one of {', '.join(self.words)}")
+
+
+_SHORT_DTYPES = {
+    "float16": "fp16 f16 half",
+    "bfloat16": "bf16 bfp16",
+    "float32": "fp32 f32 float single",
+    "float64": "fp64 f64 double",
 }
-WORDED = frozenset(_WORDS)
+DTYPES = Words(**dict.fromkeys(DATA_TYPE.members, "") | _SHORT_DTYPES)
+FORMATS = Words(NCHW="NCDHW NCW channels_first", NHWC="NDHWC NWC channels_last", NCHW_VECT_C="")
+_TRUTHS = Words(true="yes y 1", false="no n 0")
 
 
-def word(field: str, text: str) -> Any:
-    """The value of a field in `WORDED`, from any of its spellings."""
-    meanings = _WORDS[field]
-    meaning = meanings.get(key(re.sub(r"^(torch|numpy|np|tf)\.|(?<=^[01])[.,]0+$", "", text)))
-    if meaning is None:
-        words = ", ".join(dict.fromkeys(meanings.values()))
-        raise InputError(f"{shown(text)} is not one of {words}")
-    return meaning == "true" if field == "bidirectional" else meaning
+def switch(text: str, point: str = "") -> bool:
+    """Yes or no."""
+    return _TRUTHS(text) == "true"
+
+
+def real(text: str, point: str = "") -> float:
+    """A finite number, such as 1e-5 or 0,5."""
+    with suppress(ValueError):
+        if math.isfinite(number := float(text if point == "." else text.replace(",", "."))):
+            return number
+    raise InputError(f"{shown(text)} is not a finite number")
+
+
+def whole(text: str, point: str = "") -> int:
+    """An integer that is not negative."""
+    if (number := integer(text, point)) < 0:
+        raise InputError(f"{shown(text)} is not a whole number")
+    return number
+
+
+def sizes(text: str, point: str = "") -> int | Ints:
+    """3, or one number for each axis, as in 3x5."""
+    numbers = integers(text, point)
+    if min(numbers) < 0:
+        raise InputError(f"{min(numbers)} is not a whole number")
+    return numbers if len(numbers) > 1 else numbers[0]
+
+
+def shape(text: str, point: str = "") -> Ints:
+    """As in 32x64x56x56."""
+    if isinstance(numbers := sizes(text, point), int):
+        raise InputError(f"{shown(text)} is not a shape; join its sizes with x: 32x64x56x56")
+    return numbers
 
 
 def integer(text: str, point: str = "") -> int:
@@ -137,7 +174,7 @@ def same_padding(sizes: Sequence[int], reach: Sequence[int], stride: Sequence[in
     return [max(span - (size % step or step), 0) for size, span, step in axes]
 
 
-def padded(input: Sequence[int], before: Sequence[int], after: Sequence[int], warn: Warn) -> Record:
+def padded(input: Sequence[int], before: Sequence[int], after: Sequence[int], warn: Warn) -> Fields:
     """The fields `input` and `padding`. What one end has more than the other joins the input."""
     if list(before) != list(after):
         warn(

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
-from typing import Any, Literal, Protocol, SupportsIndex, TypeAlias
+from typing import TYPE_CHECKING, Any, Literal, Protocol, SupportsIndex, TypeAlias, TypeVar
 
 import numpy.typing
 
@@ -101,3 +101,15 @@ SoftmaxAlgorithm: TypeAlias = Literal["accurate", "fast", "log"]
 SoftmaxMode: TypeAlias = Literal["channel", "instance"]
 TensorFormat: TypeAlias = Literal["NCHW", "NHWC", "NCHW_VECT_C", "NCDHW", "NDHWC"]
 TensorOp: TypeAlias = Literal["add", "mul", "min", "max", "sqrt", "not"]
+
+# The result of a function that takes `out`: that array, or if none is given, a `DeviceArray`.
+if TYPE_CHECKING:
+    import typing_extensions
+
+    from cydnn.runtime.arrays import DeviceArray
+
+    Out = typing_extensions.TypeVar("Out", bound=Array, default=DeviceArray)
+else:
+    Out = TypeVar("Out", bound=Array)
+Reduction: TypeAlias = Literal["mean", "sum", "none"]  # of a loss
+Lengths: TypeAlias = Array | Sequence[SupportsIndex]  # ints on the host or on the device

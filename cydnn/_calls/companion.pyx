@@ -138,7 +138,7 @@ cdef class Work:
             error._within(self.name)
         call.end()
         if isinstance(error, MemoryError) and not isinstance(error, Error):
-            raise OutOfMemoryError(f"{self.name}: the host has no room: {error}") from None
+            raise OutOfMemoryError(f"the host has no room: {error}")._within(self.name) from None
 
     cdef Call running(self):
         if self.call is None or self.call.stream is None:

@@ -2,15 +2,13 @@
 
 from __future__ import annotations
 
-import numbers
 import operator
 import struct
 from enum import IntEnum
 from functools import cache
 from typing import Any
 
-import numpy as np
-
+from cydnn.runtime.arguments import is_number as is_number
 from cydnn.runtime.errors import ArgumentError, ArgumentTypeError, RangeError
 
 
@@ -84,13 +82,6 @@ def pack(values: tuple[Any, ...], format: str) -> bytes:
         raise RangeError(
             f"{values!r:.200} has a value outside {kind} {8 * struct.calcsize(format)}-bit number"
         ) from None
-
-
-def is_number(given: Any) -> bool:
-    """Whether it is a real number. ml_dtypes' scalars are not registered as such."""
-    return isinstance(given, numbers.Real) or (
-        isinstance(given, np.generic) and "float" in given.dtype.name
-    )
 
 
 def is_readonly(array: Any) -> bool:

@@ -83,7 +83,8 @@ cdef tuple read_operands(str function, object handle, tuple names, tuple arrays)
     if handle is None:
         found[0] = following(ours, theirs, stream, device)
     elif not isinstance(handle, HandleBase) or (<HandleBase> handle).kind is BLAS_HANDLE:
-        raise ArgumentTypeError(f"{function}: handle: expected a Handle, not {type(handle).__name__}")
+        mistake = ArgumentTypeError(f"handle: expected a Handle, not {type(handle).__name__}")
+        raise mistake._within(function)
     return tuple(found)
 
 

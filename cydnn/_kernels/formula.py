@@ -9,7 +9,7 @@ from contextlib import suppress
 from functools import partial, update_wrapper
 from itertools import zip_longest
 from operator import attrgetter
-from typing import Any, Self
+from typing import TYPE_CHECKING, Any, Generic, Self, TypeAlias, TypeVar, overload
 
 import numpy as np
 
@@ -23,8 +23,9 @@ from cydnn._kernels.trace import Trace
 from cydnn.runtime import devices
 from cydnn.runtime.arguments import check_numbers
 from cydnn.runtime.arrays import array_at
-from cydnn.runtime.errors import ArgumentError, ArgumentTypeError
+from cydnn.runtime.errors import ArgumentError, ArgumentTypeError, Error
 from cydnn.runtime.layouts import Layout
+from cydnn.typing import Array, DTypeLike, IntsLike, Out
 
 _OPTIONS = {"out", "handle", "axis", "keepdims", "dtype"}
 # Where all results have 16 bits, division and roots may be wrong in the last of their 24.
@@ -33,7 +34,21 @@ _REFERENCE_MULTIPROCESSORS = 2
 _NO_OPTIONS = None, False, None  # axis, keepdims and dtype
 
 
-class Formula(FormulaCall):
+if TYPE_CHECKING:
+    import typing_extensions
+
+    from cydnn._kernels.parts import Operand
+    from cydnn._kernels.symbols import Symbol, Value
+    from cydnn.descriptors.handle import Handle
+
+    Returned = typing_extensions.TypeVar("Returned", default=Any, covariant=True)
+    Setting: TypeAlias = str | tuple[object, ...] | None
+    Argument: TypeAlias = Operand | np.generic | Setting
+else:
+    Returned = TypeVar("Returned")
+
+
+class Formula(FormulaCall, Generic[Returned]):
     """A function of arrays that runs as one kernel. Use it as a decorator:
 
         @ops.Formula
@@ -53,7 +68,7 @@ class Formula(FormulaCall):
     _casts_first = False  # whether `dtype` converts the first argument, as well as the results
 
     def __init__(
-        self, function: Callable[..., Any], *, name: str = "", follows: int | None = None
+        self, function: Callable[..., Returned], *, name: str = "", follows: int | None = None
     ) -> None:
         try:
             self._signature = inspect.signature(function)
@@ -76,6 +91,33 @@ class Formula(FormulaCall):
         super().__init__(name, tuple(self._signature.parameters), defaults)
         update_wrapper(self, function, updated=())
         self.__name__ = name
+
+    if TYPE_CHECKING:
+        # A call inside another formula; one with a single result; and one with several.
+        @overload  # type: ignore[no-overload-impl]
+        def __call__(self, *args: Value | Setting, **keywords: Value | str) -> Returned: ...  # type: ignore[overload-overlap]
+        @overload
+        def __call__(  # type: ignore[overload-overlap]
+            self: Formula[Symbol],
+            *args: Argument,
+            out: Part[Out] | Out | None = None,
+            handle: Handle | None = None,
+            axis: IntsLike | None = None,
+            keepdims: bool = False,
+            dtype: DTypeLike | None = None,
+            **keywords: Argument,
+        ) -> Out: ...
+        @overload
+        def __call__(
+            self,
+            *args: Argument,
+            out: Array | Part | tuple[Array | Part | None, ...] | None = None,
+            handle: Handle | None = None,
+            axis: IntsLike | None = None,
+            keepdims: bool = False,
+            dtype: DTypeLike | None = None,
+            **keywords: Argument,
+        ) -> tuple[Any, ...]: ...
 
     def __repr__(self) -> str:
         return f"<Formula {self._name}({', '.join(self._names)})>"
@@ -184,7 +226,7 @@ class Formula(FormulaCall):
 _COPY = Formula(lambda x: x, name="copy")
 
 
-def casts_first(formula: Formula) -> Formula:
+def casts_first(formula: Formula[Symbol]) -> Formula[Symbol]:
     """Have `dtype` convert the input before anything is computed, as PyTorch's reductions do."""
     formula._casts_first = True
     return formula
@@ -228,7 +270,7 @@ def share_memory(a: Any, b: Any) -> bool:
         return True
 
 
-def not_negative(*names: str) -> Callable[[Formula], Formula]:
+def not_negative(*names: str) -> Callable[[Formula[Symbol]], Formula[Symbol]]:
     """A decorator that has a formula refuse negative numbers for these parameters."""
 
     def decorate(formula: Formula) -> Formula:
@@ -237,7 +279,10 @@ def not_negative(*names: str) -> Callable[[Formula], Formula]:
 
         def check(args: tuple[Any, ...]) -> None:
             earlier(args)
-            check_numbers(formula._name, 0, **{name: args[at] for name, at in places.items()})
+            try:
+                check_numbers(0, **{name: args[at] for name, at in places.items()})
+            except Error as error:
+                raise error._within(formula._name) from None
 
         formula._check = check
         return formula

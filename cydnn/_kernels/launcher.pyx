@@ -306,7 +306,7 @@ cdef class FormulaCall:
         try:
             plan = self.plans.get(key)
         except TypeError as error:
-            raise ArgumentTypeError(f"{self._name}: an argument is of an {error}") from None
+            raise ArgumentTypeError(f"an argument is of an {error}")._within(self._name) from None
         try:
             if plan is None:
                 if len(self.plans) >= MAX_PLANS:

@@ -3,14 +3,16 @@
 from __future__ import annotations
 
 from collections.abc import Callable
-from typing import Any, NamedTuple
+from typing import TYPE_CHECKING, Any, Generic, NamedTuple, TypeAlias, TypeVar
 
 import numpy as np
 
+from cydnn.runtime.arguments import format_of
 from cydnn.runtime.arrays import DeviceArray
 from cydnn.runtime.errors import ArgumentError, ArgumentTypeError, Error
 from cydnn.runtime.launch import locate
 from cydnn.runtime.layouts import Ints, Layout, layout_of_numpy
+from cydnn.typing import Array, Format
 
 # NumPy does the index arithmetic on an array at this address, which is never read.
 _NOWHERE = 1 << 60
@@ -30,16 +32,24 @@ class Role(NamedTuple):
     position: bool = False
 
 
-class Part:
+if TYPE_CHECKING:
+    import typing_extensions
+
+    Whole = typing_extensions.TypeVar("Whole", default=Any, covariant=True)
+else:
+    Whole = TypeVar("Whole")
+
+
+class Part(Generic[Whole]):
     """An array, seen from `offset` bytes on through another layout."""
 
     __slots__ = "array", "key", "offset"
 
-    def __init__(self, array: Any, key: Role, offset: int = 0) -> None:
+    def __init__(self, array: Whole, key: Role, offset: int = 0) -> None:
         self.array, self.key, self.offset = array, key, offset
 
     @classmethod
-    def of(cls, array: Any, name: str) -> Part:
+    def of(cls: type[Part], array: Any, name: str) -> Part:
         """The whole of an array."""
         if type(array) is cls:
             return array
@@ -53,7 +63,7 @@ class Part:
             raise error._within(name) from error.__cause__
 
     @classmethod
-    def positions(cls, shape: Ints, strides: Ints | None = None) -> Part:
+    def positions(cls: type[Part], shape: Ints, strides: Ints | None = None) -> Part:
         """The sum of each element's indices times `strides`; by default its row-major number."""
         layout = Layout.packed(np.int64, shape)
         return cls(None, Role(layout._replace(strides=strides or layout.strides), position=True))
@@ -75,7 +85,11 @@ class Part:
     def dtype(self) -> np.dtype[Any]:
         return self.key.layout.dtype
 
-    def view(self, function: Callable[..., Any], *args: Any) -> Part:
+    @property
+    def format(self) -> Format:
+        return format_of(self.key.layout)
+
+    def view(self, function: Callable[..., Any], *args: Any) -> Part[Whole]:
         """The view that a NumPy function makes. It must not copy."""
         try:
             ghost = function(self.layout.at(_NOWHERE), *args)
@@ -84,17 +98,20 @@ class Part:
         moved = ghost.ctypes.data - _NOWHERE if ghost.size else 0
         return Part(self.array, self.key._replace(layout=layout_of_numpy(ghost)), self.offset + moved)
 
-    def __getitem__(self, index: tuple[Any, ...]) -> Part:
+    def __getitem__(self, index: tuple[Any, ...]) -> Part[Whole]:
         return self.view(lambda ghost: ghost[index if ... in index else (*index, ...)])
 
-    def reshaped(self, shape: Ints) -> Part:
+    def reshaped(self, shape: Ints) -> Part[Whole]:
         return self.view(lambda ghost: ghost.reshape(shape, copy=False))
 
-    def per_row(self, per_row: bool = True) -> Part:
+    def per_row(self, per_row: bool = True) -> Part[Whole]:
         return Part(self.array, self.key._replace(per_row=per_row), self.offset)
 
-    def table(self, shape: Ints, strides: Ints) -> Part:
+    def table(self, shape: Ints, strides: Ints) -> Part[Whole]:
         """A table whose offsets count from the elements with this shape and these strides."""
         return Part(
             self.array, Role(Layout(self.dtype, shape, strides), self.layout.reach), self.offset
         )
+
+
+Operand: TypeAlias = Array | Part | float  # what a formula computes with

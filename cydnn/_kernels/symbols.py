@@ -6,7 +6,7 @@ import numbers
 import threading
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeAlias
 
 import numpy as np
 
@@ -72,8 +72,8 @@ def kind_of(dtype: np.dtype[Any]) -> str:
     return BOOL if dtype.kind == "b" else WHOLE if dtype.kind in "iu" else REAL
 
 
-def _operator(name: str, swapped: bool = False) -> Callable[..., Any]:
-    return lambda *operands: apply(name, *operands[:: -1 if swapped else 1])
+def _operator(name: str, swapped: bool = False) -> Callable[..., Symbol]:
+    return (lambda a, b: apply(name, b, a)) if swapped else (lambda *operands: apply(name, *operands))
 
 
 class Symbol:
@@ -96,7 +96,7 @@ class Symbol:
     def __float__(self) -> float:
         raise ArgumentTypeError("a formula takes the functions of cydnn.ops, and not those of math")
 
-    def __pow__(self, exponent: Any) -> Any:
+    def __pow__(self, exponent: Value) -> Symbol:
         if isinstance(exponent, int) and exponent in (2, 3):
             return self * self if exponent == 2 else self * self * self
         return apply("pow", self, exponent)
@@ -113,7 +113,7 @@ class Symbol:
     __mod__, __rmod__ = _operator("remainder"), _operator("remainder", True)
     __rpow__ = _operator("pow", True)
     __neg__, __abs__, __invert__ = _operator("negative"), _operator("abs"), _operator("logical_not")
-    __eq__, __ne__ = _operator("equal"), _operator("not_equal")
+    __eq__, __ne__ = _operator("equal"), _operator("not_equal")  # type: ignore[assignment]
     __lt__, __gt__ = _operator("less"), _operator("less", True)
     __le__, __ge__ = _operator("less_equal"), _operator("less_equal", True)
     __and__ = __rand__ = _operator("logical_and")
@@ -121,7 +121,10 @@ class Symbol:
     __xor__ = __rxor__ = _operator("logical_xor")
 
 
-def lift(value: Any) -> Symbol:
+Value: TypeAlias = Symbol | float
+
+
+def lift(value: object) -> Symbol:
     """A symbol, or a number as a constant."""
     if isinstance(value, Symbol):
         if value.op == "table":
@@ -139,19 +142,19 @@ def lift(value: Any) -> Symbol:
     raise ArgumentTypeError(f"expected an array or a number, not {value!r:.60}{hint}")
 
 
-def cast(value: Any, kind: str) -> Symbol:
+def cast(value: Value, kind: str) -> Symbol:
     """The value as a bool, an int (rounded toward 0) or a real."""
     symbol = lift(value)
     return symbol if symbol.kind == kind else Symbol(f"as_{kind.lower()}", kind, [symbol])
 
 
-def converted(value: Any, dtype: np.dtype[Any]) -> Symbol:
+def converted(value: Value, dtype: np.dtype[Any]) -> Symbol:
     """The value as an array of this type would hold it: rounded, or wrapped."""
     kind = kind_of(dtype)
     return Symbol("converted", kind, [cast(value, kind)], dtype.name)
 
 
-def apply(name: str, *operands: Any) -> Any:
+def apply(name: str, *operands: Value) -> Symbol:
     """A primitive. Arithmetic on bools counts them as ints."""
     _, takes, gives = PRIMITIVES[name]
     symbols = list(map(lift, operands))
@@ -161,39 +164,39 @@ def apply(name: str, *operands: Any) -> Any:
     return Symbol(name, gives or common, args)
 
 
-def reduced(name: str, value: Any) -> Any:
+def reduced(name: str, value: Value) -> Symbol:
     """The "sum", "prod", "min" or "max" over the axes of the call."""
     symbol = cast(value, max(lift(value).kind, WHOLE, key=KINDS.index))
     return Symbol("reduce", symbol.kind, [symbol], name)
 
 
-def count() -> Any:
+def count() -> Symbol:
     """The number of elements that a reduction covers."""
     return Symbol("count", WHOLE)
 
 
-def place() -> Any:
+def place() -> Symbol:
     """An element's row-major number among those that a reduction covers."""
     return Symbol("place", WHOLE)
 
 
-def within(index: Any, low: Any, high: Any, counts: Any = True) -> Any:
+def within(index: Value, low: Value, high: Value, counts: Value = True) -> Symbol:
     """Whether an index that `counts` is from `low` up to `high`. If it is not, that is reported."""
     return apply("within", index, low, high, counts)
 
 
-def shifted(table: Symbol, offset: Any, valid: Any) -> Any:
+def shifted(table: Symbol, offset: Value, valid: Value) -> Symbol:
     """The element `offset` further on in a table's memory; or where that is not `valid`, 0."""
     return Symbol("shifted", table.kind, [cast(offset, WHOLE), cast(valid, BOOL)], table.detail)
 
 
-def scattered(value: Any, offset: Any, valid: Any, adds: bool) -> Any:
+def scattered(value: Value, offset: Value, valid: Value, adds: bool) -> Symbol:
     """An output that is a table, and is written or added to `offset` further on, where `valid`."""
     symbol = lift(value)
     return Symbol("scatter", symbol.kind, [symbol, cast(offset, WHOLE), cast(valid, BOOL)], adds)
 
 
-def wide(value: Any) -> Any:
+def wide(value: Value) -> Symbol:
     """An output that is stored in the type that it was computed in."""
     return Symbol("wide", lift(value).kind, [lift(value)])
 

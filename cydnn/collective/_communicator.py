@@ -11,10 +11,9 @@ from cydnn import ops
 from cydnn._calls.companion import Work
 from cydnn._calls.generated import nccl
 from cydnn._calls.operands import apart, operands
-from cydnn._kernels.arrays import named
 from cydnn.collective._transports import OPS, TYPES, Nccl, Reference
 from cydnn.runtime import devices
-from cydnn.runtime.errors import ArgumentError, ArgumentTypeError, StateError
+from cydnn.runtime.errors import ArgumentError, ArgumentTypeError, StateError, named
 from cydnn.runtime.layouts import Layout, as_int
 
 TIMEOUT = 300.0

@@ -8,12 +8,11 @@ from contextlib import closing
 from functools import partial
 from typing import Any, NamedTuple
 
-from cydnn._kernels.arrays import named
 from cydnn.collective._communicator import TIMEOUT, Communicator, as_seconds, unique_id
 from cydnn.collective._links import Address, GroupError, Links, on_this_machine
 from cydnn.collective._threads import in_threads
 from cydnn.runtime import devices as known
-from cydnn.runtime.errors import ArgumentError, ArgumentTypeError
+from cydnn.runtime.errors import ArgumentError, ArgumentTypeError, named
 
 
 class _Launcher(NamedTuple):

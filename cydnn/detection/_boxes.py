@@ -14,6 +14,7 @@ from cydnn._kernels.copying import dense
 from cydnn._kernels.launcher import Program
 from cydnn._kernels.parts import Part
 from cydnn._kernels.symbols import kind_of
+from cydnn.runtime.arguments import real_type
 from cydnn.runtime.errors import ArgumentError
 from cydnn.runtime.layouts import Ints, Layout
 
@@ -42,7 +43,7 @@ def real_for(*parts: Part) -> np.dtype[Any]:
     """The type to compute in."""
     for part in parts:
         kind_of(part.dtype)
-    return np.dtype(np.float64 if any(part.dtype == np.float64 for part in parts) else np.float32)
+    return real_type(*(part.dtype for part in parts))
 
 
 def packed(handle: Any, boxes: Part, batch: Ints, real: np.dtype[Any]) -> tuple[Part, int]:

@@ -9,11 +9,11 @@ import numbers
 from typing import Any
 
 from cydnn import ops
-from cydnn._kernels.arrays import begin, named, target
+from cydnn._kernels.arrays import begin, target
 from cydnn._kernels.parts import Part
 from cydnn.detection._boxes import broadcast, check_boxes, real_for
 from cydnn.runtime.arguments import as_reals
-from cydnn.runtime.errors import ArgumentError
+from cydnn.runtime.errors import ArgumentError, named
 
 _CODINGS = "center_size", "corner", "corner_size"
 _USUAL_VARIANCES = 0.1, 0.1, 0.2, 0.2
@@ -57,7 +57,7 @@ def _code(
             raise ArgumentError(f"coding must be one of {_CODINGS}, not {coding!r}")
         pairs: tuple[Any, ...] = ()
         if isinstance(variances, (tuple, list, numbers.Real)):
-            a, b, c, d = as_reals("variances", variances, 4, _LEAST_VARIANCE)
+            a, b, c, d = as_reals(variances, "variances", 4, _LEAST_VARIANCE)
             pairs = (a, b), (c, d)
         else:
             arrays["variances"] = variances

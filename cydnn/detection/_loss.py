@@ -8,14 +8,14 @@ from typing import Any
 import numpy as np
 
 from cydnn import ops
-from cydnn._kernels.arrays import begin, check_kind, check_shape, like, named, new, target
+from cydnn._kernels.arrays import begin, check_kind, check_shape, like, new, target
 from cydnn._kernels.formula import share_memory
 from cydnn._kernels.parts import Part
 from cydnn._kernels.symbols import REAL, WHOLE, within
 from cydnn.detection._boxes import LEFT_OUT, NO_OBJECT, real_for
 from cydnn.runtime import faults
 from cydnn.runtime.arguments import as_real
-from cydnn.runtime.errors import ArgumentError, ArgumentTypeError
+from cydnn.runtime.errors import ArgumentError, ArgumentTypeError, named
 from cydnn.runtime.layouts import as_int
 
 _CHOICES = {
@@ -80,7 +80,7 @@ class _Operands:
                 f"background must be one of the {count} classes, or None for a logistic loss, "
                 f"not {background}"
             )
-        weight, background = as_real("box_weight", weight, 0), int(background)
+        weight, background = as_real(weight, "box_weight", 0), int(background)
         self.real, self.labels = (
             real_for(offsets, scores, targets),
             new(self.handle, np.int64, labels.shape),

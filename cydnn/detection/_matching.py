@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from cydnn import ops
-from cydnn._kernels.arrays import begin, check_kind, named, new
+from cydnn._kernels.arrays import begin, check_kind, new
 from cydnn._kernels.launcher import Program
 from cydnn._kernels.parts import Part
 from cydnn._kernels.symbols import WHOLE, within
@@ -28,7 +28,7 @@ from cydnn.detection._boxes import (
 )
 from cydnn.runtime import faults
 from cydnn.runtime.arguments import as_real
-from cydnn.runtime.errors import ArgumentError
+from cydnn.runtime.errors import ArgumentError, named
 from cydnn.runtime.layouts import Layout
 
 _BAD_BOX = (
@@ -115,7 +115,7 @@ def match(
         count, box_count, real = prior.shape[-2], box.shape[-2], real_for(prior, box)
         if label.shape[-1:] != (box_count,):
             raise ArgumentError(f"labels must be (..., {box_count}), one a box, not {label.shape}")
-        least = math.inf if threshold is None else as_real("threshold", threshold, 0, 1)
+        least = math.inf if threshold is None else as_real(threshold, "threshold", 0, 1)
         batch = broadcast(
             "leading axes", priors=prior.shape[:-2], boxes=box.shape[:-2], labels=label.shape[:-1]
         )

@@ -11,7 +11,7 @@ from typing import Any
 import numpy as np
 
 from cydnn import ops
-from cydnn._kernels.arrays import begin, check_kind, check_shape, named, new, target
+from cydnn._kernels.arrays import begin, check_kind, check_shape, new, target
 from cydnn._kernels.copying import assign
 from cydnn._kernels.launcher import Program
 from cydnn._kernels.parts import Part
@@ -28,7 +28,7 @@ from cydnn.detection._boxes import (
     real_for,
 )
 from cydnn.runtime.arguments import as_real
-from cydnn.runtime.errors import ArgumentError, ArgumentTypeError
+from cydnn.runtime.errors import ArgumentError, ArgumentTypeError, named
 from cydnn.runtime.layouts import Layout, as_int
 
 _USUAL_RATIO = 3
@@ -87,7 +87,7 @@ def mine(
         if to.dtype.kind != "i":
             raise ArgumentTypeError(f"out must be an array of signed ints, not of {to.dtype}")
         if sample_size is None:
-            given = as_real("ratio", _USUAL_RATIO if ratio is None else ratio, 0)
+            given = as_real(_USUAL_RATIO if ratio is None else ratio, "ratio", 0)
             # As a fraction, so that 0.7 of 10 is 7 in any precision.
             numbers = Fraction(min(given, count)).limit_denominator(1 << 16).as_integer_ratio()
         elif ratio is not None:
@@ -141,7 +141,7 @@ def nms(
         count, real = box.shape[-2], real_for(box, score)
         if score.shape[-1:] != (count,):
             raise ArgumentError(f"scores must be (..., {count}), one a box, not {score.shape}")
-        most = as_real("threshold", threshold, 0, 1)
+        most = as_real(threshold, "threshold", 0, 1)
         limit = count if top_k is None else _as_count("top_k", top_k, count)
         batch = broadcast("leading axes", boxes=box.shape[:-2], scores=score.shape[:-1])
         to = target(handle, to, score.dtype, (*batch, count))

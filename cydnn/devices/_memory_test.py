@@ -9,9 +9,9 @@ import numpy as np
 
 from cydnn import ops
 from cydnn._calls.operands import address
-from cydnn._kernels.arrays import begin, named
+from cydnn._kernels.arrays import begin
 from cydnn._kernels.parts import Part, Role
-from cydnn.runtime.errors import ArgumentError
+from cydnn.runtime.errors import ArgumentError, named
 from cydnn.runtime.layouts import Layout, as_int
 
 PASSES = "write", "invert", "verify"

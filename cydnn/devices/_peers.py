@@ -5,11 +5,11 @@ from __future__ import annotations
 from typing import Any
 
 from cydnn._calls.operands import apart, operands
-from cydnn._kernels.arrays import named
 from cydnn._kernels.parts import Part
 from cydnn.runtime import copies, devices, driver, memory
+from cydnn.runtime.arguments import dense_like
 from cydnn.runtime.arrays import allocate_layout
-from cydnn.runtime.errors import ArgumentError
+from cydnn.runtime.errors import ArgumentError, named
 from cydnn.runtime.launch import locate
 from cydnn.runtime.layouts import Layout
 from cydnn.runtime.streams import Stream
@@ -47,20 +47,20 @@ def copy(source: Any, device: Any = None, *, out: Any = None, handle: Any = None
             copies.check_alike(Part.of(out, "out").layout, layout)
         stream = _destination(device, out, handle)
         if out is None:
-            out = allocate_layout(_dense(layout), stream=stream)
+            out = allocate_layout(dense_like(layout), stream=stream)
         if (home := locate(source)[2]) != stream._ordinal:
             across(out, source, stream, Stream.from_handle(None, devices.public(home)))
         elif apart(out, source):
             copies.copy(out, source, stream)
         else:
-            copies.copy(out, _packed(source, _dense(layout), stream), stream)
+            copies.copy(out, _packed(source, dense_like(layout), stream), stream)
         return out
 
 
 def across(out: Any, source: Any, stream: Stream, source_stream: Stream) -> None:
     """Copy between arrays of one shape and type, each on the device of its stream."""
     given, wanted = locate(source)[1], locate(out)[1]
-    layout = _dense(wanted)
+    layout = dense_like(wanted)
     on_gpus = devices.CPU not in (stream._ordinal, source_stream._ordinal)
     if not (on_gpus and given.has_strides(layout.strides)):
         source = _packed(source, layout, source_stream)
@@ -86,10 +86,6 @@ def _destination(device: Any, out: Any, handle: Any) -> Stream:
     if handle is not None:
         return handle.stream
     return Stream.from_handle(None, next(map(devices.public, places.values()), None))
-
-
-def _dense(layout: Layout) -> Layout:
-    return Layout.packed(layout.dtype, layout.shape) if layout.overlaps else layout.compacted()
 
 
 def _packed(array: Any, layout: Layout, stream: Stream) -> Any:

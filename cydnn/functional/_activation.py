@@ -5,151 +5,172 @@ A gradient takes the forward pass's output where that is enough, and else its in
 
 from __future__ import annotations
 
-from typing import Any
+from typing import TYPE_CHECKING, Any, Literal, TypeAlias
 
 from cydnn import ops
 from cydnn.descriptors.activation import ActivationDescriptor
-from cydnn.functional._layouts import as_number, dense_like
 from cydnn.functional._operation import Operation, Recipe
+from cydnn.runtime.arguments import as_number, dense_like
 from cydnn.runtime.errors import ArgumentError
 from cydnn.runtime.layouts import Layout
+from cydnn.typing import Array, Out
 
-_CLIPPED = (
-    ops.Formula(lambda x, top=6.0: ops.clip(x, 0, top)),
-    ops.Formula(lambda dy, x, top=6.0: ops.where((x <= 0) | (x > top), 0, dy)),
+if TYPE_CHECKING:
+    from cydnn.descriptors.handle import Handle
+
+ActivationLike: TypeAlias = (
+    Literal["relu", "relu6", "elu", "sigmoid", "tanh", "silu"] | ActivationDescriptor | None
 )
-# Each one's kernel, its gradient's, what its coefficient is called, and what the gradient reads.
-_FUNCTIONS = {
-    "relu": (ops.relu, ops.relu_backward, None, "output"),
-    "relu6": (*_CLIPPED, None, "input"),
-    "clipped_relu": (*_CLIPPED, "ceiling", "input"),
-    "elu": (ops.elu, ops.elu_backward, "alpha", "output"),
-    "sigmoid": (ops.sigmoid, ops.sigmoid_backward, None, "output"),
-    "tanh": (ops.tanh, ops.tanh_backward, None, "output"),
-    "silu": (ops.silu, ops.silu_backward, None, "input"),
+_NAMES = "relu", "relu6", "elu", "sigmoid", "tanh", "silu"
+_IN_CUDNN: dict[str, Any] = {
+    "relu6": ("clipped_relu", 6.0),
+    "elu": ("elu", 1.0),
+    "silu": ("swish", None),
 }
-_IN_CUDNN = {"relu6": ("clipped_relu", 6.0), "elu": ("elu", 1.0), "silu": ("swish", None)}
 
 
-def as_activation(activation: Any) -> ActivationDescriptor | None:
+def as_activation(activation: ActivationLike) -> ActivationDescriptor | None:
     """The descriptor for the name of a function that needs no argument."""
     if activation is None or isinstance(activation, ActivationDescriptor):
         return activation
-    if activation not in (names := [name for name in _FUNCTIONS if name != "clipped_relu"]):
+    if activation not in _NAMES:
         raise ArgumentError(
-            f"activation must be one of {', '.join(map(repr, names))} or an ActivationDescriptor, "
+            f"activation must be one of {', '.join(map(repr, _NAMES))} or an ActivationDescriptor, "
             f"not {activation!r}"
         )
     return ActivationDescriptor(*_IN_CUDNN.get(activation, (activation, None)))
 
 
-def _coefficients(name: str, coef: Any) -> list[float]:
-    called = _FUNCTIONS[name][2]
-    return [] if called is None else [as_number(coef, called, 0)]
+def _operations(
+    name: str, kernel: ops.Formula, gradient: ops.Formula, reads: str, coefficient: str = ""
+) -> tuple[Operation, Operation]:
+    """A function and its gradient, which `reads` its input or output. Both may take a `coefficient`."""
+
+    def forward(x: Layout, *given: float) -> Recipe:
+        x, numbers = dense_like(x), [as_number(value, coefficient, 0) for value in given]
+
+        def run(handle: Handle, x: Array, y: Array) -> None:
+            kernel(x, *numbers, out=y, handle=handle)
+
+        return Recipe(run, [x], [x], in_place=[0])
+
+    def backward(kept: Layout, dy: Layout, *given: float) -> Recipe:
+        kept, numbers = dense_like(kept), [as_number(value, coefficient, 0) for value in given]
+
+        def run(handle: Handle, kept: Array, dy: Array, dx: Array) -> None:
+            gradient(dy, kept, *numbers, out=dx, handle=handle)
+
+        return Recipe(run, [kept, kept], [kept], in_place=[1])
+
+    return Operation(name, forward, "input"), Operation(
+        f"{name}_backward", backward, f"{reads} grad_output"
+    )
 
 
-def _forward(x: Layout, name: str, coef: Any) -> Recipe:
-    x, kernel, more = dense_like(x), _FUNCTIONS[name][0], _coefficients(name, coef)
-
-    def run(handle: Any, x: Any, y: Any) -> None:
-        kernel(x, *more, out=y, handle=handle)
-
-    return Recipe(run, [x], [x], in_place=[0])
-
-
-def _backward(kept: Layout, dy: Layout, name: str, coef: Any) -> Recipe:
-    kept, kernel, more = dense_like(kept), _FUNCTIONS[name][1], _coefficients(name, coef)
-
-    def run(handle: Any, kept: Any, dy: Any, dx: Any) -> None:
-        kernel(dy, kept, *more, out=dx, handle=handle)
-
-    return Recipe(run, [kept, kept], [kept], in_place=[1])
+_clip = ops.Formula(lambda x, top=6.0: ops.clip(x, 0, top))
+_clip_slope = ops.Formula(lambda dy, x, top=6.0: ops.where((x <= 0) | (x > top), 0, dy))
+_RELU, _RELU_BACKWARD = _operations("relu", ops.relu, ops.relu_backward, "output")
+_RELU6, _RELU6_BACKWARD = _operations("relu6", _clip, _clip_slope, "input")
+_CLIPPED, _CLIPPED_BACKWARD = _operations("clipped_relu", _clip, _clip_slope, "input", "ceiling")
+_ELU, _ELU_BACKWARD = _operations("elu", ops.elu, ops.elu_backward, "output", "alpha")
+_SIGMOID, _SIGMOID_BACKWARD = _operations("sigmoid", ops.sigmoid, ops.sigmoid_backward, "output")
+_TANH, _TANH_BACKWARD = _operations("tanh", ops.tanh, ops.tanh_backward, "output")
+_SILU, _SILU_BACKWARD = _operations("silu", ops.silu, ops.silu_backward, "input")
 
 
-_FORWARD = {name: Operation(name, _forward, "input") for name in _FUNCTIONS}
-_BACKWARD = {
-    name: Operation(f"{name}_backward", _backward, f"{kept} grad_output")
-    for name, (*_, kept) in _FUNCTIONS.items()
-}
-
-
-def _value(name: str, input: Any, out: Any, handle: Any, coef: Any = None) -> Any:
-    return _FORWARD[name](handle, out, (input,), (name, coef))[0]
-
-
-def _slope(name: str, grad_output: Any, kept: Any, out: Any, handle: Any, coef: Any = None) -> Any:
-    return _BACKWARD[name](handle, out, (kept, grad_output), (name, coef))[0]
-
-
-def relu(input: Any, *, out: Any = None, handle: Any = None) -> Any:
+def relu(input: Array, *, out: Out | None = None, handle: Handle | None = None) -> Out:
     """max(x, 0)."""
-    return _value("relu", input, out, handle)
+    return _RELU(handle, out, (input,))[0]
 
 
-def relu_backward(grad_output: Any, output: Any, *, out: Any = None, handle: Any = None) -> Any:
+def relu_backward(
+    grad_output: Array, output: Array, *, out: Out | None = None, handle: Handle | None = None
+) -> Out:
     """The gradient of `relu`, from its output."""
-    return _slope("relu", grad_output, output, out, handle)
+    return _RELU_BACKWARD(handle, out, (output, grad_output))[0]
 
 
-def relu6(input: Any, *, out: Any = None, handle: Any = None) -> Any:
+def relu6(input: Array, *, out: Out | None = None, handle: Handle | None = None) -> Out:
     """min(max(x, 0), 6)."""
-    return _value("relu6", input, out, handle)
+    return _RELU6(handle, out, (input,))[0]
 
 
-def relu6_backward(grad_output: Any, input: Any, *, out: Any = None, handle: Any = None) -> Any:
+def relu6_backward(
+    grad_output: Array, input: Array, *, out: Out | None = None, handle: Handle | None = None
+) -> Out:
     """The gradient of `relu6`, from its input. At 6 itself the slope is 1."""
-    return _slope("relu6", grad_output, input, out, handle)
+    return _RELU6_BACKWARD(handle, out, (input, grad_output))[0]
 
 
-def clipped_relu(input: Any, ceiling: float, *, out: Any = None, handle: Any = None) -> Any:
+def clipped_relu(
+    input: Array, ceiling: float, *, out: Out | None = None, handle: Handle | None = None
+) -> Out:
     """min(max(x, 0), ceiling)."""
-    return _value("clipped_relu", input, out, handle, ceiling)
+    return _CLIPPED(handle, out, (input,), (ceiling,))[0]
 
 
 def clipped_relu_backward(
-    grad_output: Any, input: Any, ceiling: float, *, out: Any = None, handle: Any = None
-) -> Any:
+    grad_output: Array,
+    input: Array,
+    ceiling: float,
+    *,
+    out: Out | None = None,
+    handle: Handle | None = None,
+) -> Out:
     """The gradient of `clipped_relu`, from its input. At the ceiling itself the slope is 1."""
-    return _slope("clipped_relu", grad_output, input, out, handle, ceiling)
+    return _CLIPPED_BACKWARD(handle, out, (input, grad_output), (ceiling,))[0]
 
 
-def elu(input: Any, alpha: float = 1.0, *, out: Any = None, handle: Any = None) -> Any:
+def elu(
+    input: Array, alpha: float = 1.0, *, out: Out | None = None, handle: Handle | None = None
+) -> Out:
     """x if x > 0, else alpha * (exp(x) - 1)."""
-    return _value("elu", input, out, handle, alpha)
+    return _ELU(handle, out, (input,), (alpha,))[0]
 
 
 def elu_backward(
-    grad_output: Any, output: Any, alpha: float = 1.0, *, out: Any = None, handle: Any = None
-) -> Any:
+    grad_output: Array,
+    output: Array,
+    alpha: float = 1.0,
+    *,
+    out: Out | None = None,
+    handle: Handle | None = None,
+) -> Out:
     """The gradient of `elu`, from its output."""
-    return _slope("elu", grad_output, output, out, handle, alpha)
+    return _ELU_BACKWARD(handle, out, (output, grad_output), (alpha,))[0]
 
 
-def sigmoid(input: Any, *, out: Any = None, handle: Any = None) -> Any:
+def sigmoid(input: Array, *, out: Out | None = None, handle: Handle | None = None) -> Out:
     """1 / (1 + exp(-x))."""
-    return _value("sigmoid", input, out, handle)
+    return _SIGMOID(handle, out, (input,))[0]
 
 
-def sigmoid_backward(grad_output: Any, output: Any, *, out: Any = None, handle: Any = None) -> Any:
+def sigmoid_backward(
+    grad_output: Array, output: Array, *, out: Out | None = None, handle: Handle | None = None
+) -> Out:
     """The gradient of `sigmoid`, from its output."""
-    return _slope("sigmoid", grad_output, output, out, handle)
+    return _SIGMOID_BACKWARD(handle, out, (output, grad_output))[0]
 
 
-def tanh(input: Any, *, out: Any = None, handle: Any = None) -> Any:
+def tanh(input: Array, *, out: Out | None = None, handle: Handle | None = None) -> Out:
     """tanh(x)."""
-    return _value("tanh", input, out, handle)
+    return _TANH(handle, out, (input,))[0]
 
 
-def tanh_backward(grad_output: Any, output: Any, *, out: Any = None, handle: Any = None) -> Any:
+def tanh_backward(
+    grad_output: Array, output: Array, *, out: Out | None = None, handle: Handle | None = None
+) -> Out:
     """The gradient of `tanh`, from its output."""
-    return _slope("tanh", grad_output, output, out, handle)
+    return _TANH_BACKWARD(handle, out, (output, grad_output))[0]
 
 
-def silu(input: Any, *, out: Any = None, handle: Any = None) -> Any:
+def silu(input: Array, *, out: Out | None = None, handle: Handle | None = None) -> Out:
     """x * sigmoid(x)."""
-    return _value("silu", input, out, handle)
+    return _SILU(handle, out, (input,))[0]
 
 
-def silu_backward(grad_output: Any, input: Any, *, out: Any = None, handle: Any = None) -> Any:
+def silu_backward(
+    grad_output: Array, input: Array, *, out: Out | None = None, handle: Handle | None = None
+) -> Out:
     """The gradient of `silu`, from its input."""
-    return _slope("silu", grad_output, input, out, handle)
+    return _SILU_BACKWARD(handle, out, (input, grad_output))[0]

@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from typing import Any, NamedTuple
+from collections.abc import Sequence
+from typing import TYPE_CHECKING, Any, Literal, NamedTuple, overload
 
 import numpy as np
 
@@ -16,9 +17,17 @@ from cydnn.functional._layouts import tensor
 from cydnn.functional._operation import Operation, Recipe, Through, on_host
 from cydnn.reference.ctc import least_steps
 from cydnn.runtime import copies
+from cydnn.runtime.arguments import as_int_in, check_choice, real_type
 from cydnn.runtime.arrays import to_device
 from cydnn.runtime.errors import ArgumentError, StateError
-from cydnn.runtime.layouts import Layout, as_int
+from cydnn.runtime.layouts import Layout
+from cydnn.typing import Array, Lengths, Out, Reduction
+
+if TYPE_CHECKING:
+    from numpy.typing import NDArray
+
+    from cydnn.descriptors.handle import Handle
+    from cydnn.runtime.arrays import DeviceArray
 
 _DETERMINISTIC, _ANY_ORDER = map(ALGORITHM.member, ("deterministic", "non_deterministic"))
 
@@ -33,25 +42,32 @@ class _Texts(NamedTuple):
     penalties: Any = None  # infinity where no path spells the target, for which cuDNN gives 0
 
 
+class _Settings(NamedTuple):
+    blank: int
+    reduction: Reduction
+    zero_infinity: bool
+    max_target_length: int | None
+    return_grad: bool = False
+
+
 class _Loss:
     """The loss of log-probabilities of one layout. cuDNN has none in half precision."""
 
-    def __init__(self, x: Layout, blank: Any, reduction: Any, zero_infinity: Any, longest: Any) -> None:
+    def __init__(self, x: Layout, settings: _Settings) -> None:
+        reduction, longest = settings.reduction, settings.max_target_length
         if len(x.shape) not in (2, 3) or 0 in (x.shape[0], x.shape[-1]):
             raise ArgumentError(f"log_probs must be (T, N, symbols) or (T, symbols), not {x.shape}")
         self.steps, *batch, self.symbols = x.shape
-        self.count, self.blank = batch[0] if batch else 1, as_int(blank, "blank")
-        if not 0 <= self.blank < self.symbols:
-            raise ArgumentError(f"blank must be from 0 to {self.symbols - 1}, not {blank}")
-        if reduction not in ("none", "mean", "sum"):
-            raise ArgumentError(f"reduction must be 'none', 'mean' or 'sum', not {reduction!r}")
-        if longest is not None and (blank or reduction == "mean" or not zero_infinity):
+        self.count = batch[0] if batch else 1
+        self.blank = as_int_in(settings.blank, "blank", 0, self.symbols - 1)
+        check_choice(reduction, "reduction", ("none", "mean", "sum"))
+        if longest is not None and (self.blank or reduction == "mean" or not settings.zero_infinity):
             raise ArgumentError(
                 "with max_target_length the targets stay on the device, which needs blank=0, "
                 "zero_infinity=True, and a reduction of 'none' or 'sum'"
             )
-        self.reduction, self.zero_infinity, self.longest = reduction, zero_infinity, longest
-        self.dtype = dtype = np.dtype(np.float64 if x.dtype == np.float64 else np.float32)
+        self.reduction, self.zero_infinity, self.longest = reduction, settings.zero_infinity, longest
+        self.dtype = dtype = real_type(x.dtype)
         self.x = Through(Layout.packed(x.dtype, x.shape), dtype)
         self.loss = Through(Layout.packed(x.dtype, batch if reduction == "none" else ()), dtype)
         self.scores = spec(Layout.packed(dtype, x.shape))
@@ -62,13 +78,19 @@ class _Loss:
             for algo, most in LONGEST_LABEL.items()
         }
 
-    def read(self, handle: Any, targets: Any, input_lengths: Any, target_lengths: Any) -> _Texts:
+    def read(
+        self,
+        handle: Handle,
+        targets: Lengths | Sequence[Lengths],
+        input_lengths: Lengths,
+        target_lengths: Lengths,
+    ) -> _Texts:
         if self.longest is not None and is_on_device(targets):
             both = target_lengths, input_lengths
-            labels = _empty_targets.with_stand_ins(
+            padded = _empty_targets.with_stand_ins(
                 handle, targets, *both, self.count, self.longest or 1
             )
-            return _Texts((*labels, input_lengths), self.longest, both)
+            return _Texts((*padded, input_lengths), self.longest, both)
         if handle.stream.is_capturing:
             raise StateError(
                 "a graph can only capture targets that stay on the device; pass them and the lengths "
@@ -96,30 +118,41 @@ class _Loss:
             lengths = [to_device(values, np.int32, stream=handle.stream) for values in (sizes, steps)]
         return _Texts(
             (labels.tolist(), counted.tolist(), steps.tolist()),
-            sizes.max(),
+            int(sizes.max()),
             lengths,
             1 / (counted * self.count) if self.reduction == "mean" else None,
             np.where(unreachable, np.inf, 0) if unreachable.any() else None,
         )
 
-    def _lengths(self, handle: Any, values: Any, name: str, low: int, high: int) -> Any:
+    def _lengths(
+        self, handle: Handle, values: Lengths, name: str, low: int, high: int
+    ) -> NDArray[np.int64]:
         lengths = on_host(handle, values, name).ravel()
         if len(lengths) != self.count:
             raise ArgumentError(f"log_probs has {self.count} sequences, and {name} {len(lengths)}")
         check_range(name, lengths.tolist(), low, high)
         return lengths
 
-    def _rotate(self, handle: Any, to: Any, source: Any, first: int) -> Any:
+    def _rotate(self, handle: Handle, to: Array, source: Array, first: int) -> Array:
         """Copy so that the symbol `first` comes first: cuDNN's blank is always 0."""
-        copies.copy(to[..., :-first], source[..., first:], handle.stream)
-        copies.copy(to[..., -first:], source[..., :first], handle.stream)
+        into: Any = to  # both are dense, and any library's array can be sliced
+        values: Any = source
+        copies.copy(into[..., :-first], values[..., first:], handle.stream)
+        copies.copy(into[..., -first:], values[..., :first], handle.stream)
         return to
 
-    def _scale(self, handle: Any, dx: Any, by: Any) -> None:
+    def _scale(self, handle: Handle, dx: Array, by: Array) -> None:
         """Multiply each sequence's gradient by its own factor, or all by one."""
         ops.multiply(dx, Part.of(by, "")[..., None], out=dx, handle=handle)
 
-    def run(self, handle: Any, x: Any, loss: Any, dx: Any, given: Any) -> None:
+    def run(
+        self,
+        handle: Handle,
+        given: tuple[Any, ...],
+        x: Array,
+        loss: Array | None,
+        dx: Array | None = None,
+    ) -> None:
         """Write the loss and its gradient. Either may be None."""
         texts = self.read(handle, *given)
         costs, gradient = result(handle, self.costs), dx
@@ -132,7 +165,7 @@ class _Loss:
             self.losses[algo].loss(handle, self.x_desc, x, *texts.labels, *outputs, algo=algo)
         if texts.lengths is not None:
             _empty_targets.correct(handle, x, texts.lengths, costs, gradient, bool(self.zero_infinity))
-        if gradient is not dx:
+        if self.blank and dx is not None and gradient is not None:
             self._rotate(handle, dx, gradient, self.symbols - self.blank)
         if texts.shares is not None:
             shares = to_device(texts.shares, self.dtype, stream=handle.stream)
@@ -146,41 +179,86 @@ class _Loss:
             ops.add(costs, penalties, out=costs, handle=handle)
         ops.sum(costs, () if self.loss.layout.shape else None, out=loss, handle=handle)
 
-    def backward(self, handle: Any, x: Any, dloss: Any, dx: Any, given: Any) -> None:
-        self.run(handle, x, None, dx, given)
+    def backward(
+        self, handle: Handle, given: tuple[Any, ...], x: Array, dloss: Array, dx: Array
+    ) -> None:
+        self.run(handle, given, x, None, dx)
         self._scale(handle, dx, dloss)
 
 
-def _forward(x: Layout, return_grad: Any, *settings: Any) -> Recipe:
-    ctc = _Loss(x, *settings)
-    if return_grad:
-        return Recipe(ctc.run, [ctc.x], [ctc.loss, ctc.x])
-    return Recipe(lambda handle, x, y, given: ctc.run(handle, x, y, None, given), [ctc.x], [ctc.loss])
+def _forward(x: Layout, settings: _Settings) -> Recipe:
+    ctc = _Loss(x, settings)
+    return Recipe(ctc.run, [ctc.x], [ctc.loss, ctc.x] if settings.return_grad else [ctc.loss])
 
 
-def _backward(x: Layout, dloss: Layout, *settings: Any) -> Recipe:
-    ctc = _Loss(x, *settings)
+def _backward(x: Layout, dloss: Layout, settings: _Settings) -> Recipe:
+    ctc = _Loss(x, settings)
     return Recipe(ctc.backward, [ctc.x, ctc.loss], [ctc.x])
 
 
-_FORWARD = Operation("ctc_loss", _forward, "log_probs")
-_BACKWARD = Operation("ctc_loss_backward", _backward, "log_probs grad_output")
+_FORWARD = Operation("ctc_loss", _forward, "log_probs", fields=_Settings)
+_BACKWARD = Operation("ctc_loss_backward", _backward, "log_probs grad_output", fields=_Settings)
 
 
+@overload
 def ctc_loss(
-    log_probs: Any,
-    targets: Any,
-    input_lengths: Any,
-    target_lengths: Any,
+    log_probs: Array,
+    targets: Lengths | Sequence[Lengths],
+    input_lengths: Lengths,
+    target_lengths: Lengths,
     blank: int = 0,
-    reduction: str = "mean",
+    reduction: Reduction = "mean",
+    zero_infinity: bool = False,
+    *,
+    max_target_length: int | None = None,
+    return_grad: Literal[False] = False,
+    out: Out | None = None,
+    handle: Handle | None = None,
+) -> Out: ...
+@overload
+def ctc_loss(
+    log_probs: Array,
+    targets: Lengths | Sequence[Lengths],
+    input_lengths: Lengths,
+    target_lengths: Lengths,
+    blank: int = 0,
+    reduction: Reduction = "mean",
+    zero_infinity: bool = False,
+    *,
+    max_target_length: int | None = None,
+    return_grad: Literal[True],
+    out: Out | None = None,
+    handle: Handle | None = None,
+) -> tuple[Out, DeviceArray]: ...
+@overload
+def ctc_loss(
+    log_probs: Array,
+    targets: Lengths | Sequence[Lengths],
+    input_lengths: Lengths,
+    target_lengths: Lengths,
+    blank: int = 0,
+    reduction: Reduction = "mean",
+    zero_infinity: bool = False,
+    *,
+    max_target_length: int | None = None,
+    return_grad: bool,
+    out: Out | None = None,
+    handle: Handle | None = None,
+) -> Out | tuple[Out, DeviceArray]: ...
+def ctc_loss(
+    log_probs: Array,
+    targets: Lengths | Sequence[Lengths],
+    input_lengths: Lengths,
+    target_lengths: Lengths,
+    blank: int = 0,
+    reduction: Reduction = "mean",
     zero_infinity: bool = False,
     *,
     max_target_length: int | None = None,
     return_grad: bool = False,
-    out: Any = None,
-    handle: Any = None,
-) -> Any:
+    out: Out | None = None,
+    handle: Handle | None = None,
+) -> Out | tuple[Out, DeviceArray]:
     """Minus the log of the chance that each sequence of log_probs (T, N, symbols) spells its target.
 
     Scores serve as well, since the softmax is taken. `targets` is (N, longest), or one after another.
@@ -192,25 +270,27 @@ def ctc_loss(
     can capture the call. `return_grad` gives (loss, the gradient of its sum by log_probs), for the
     price of the gradient alone.
     """
-    settings = return_grad, blank, reduction, zero_infinity, max_target_length
-    results = _FORWARD(handle, out, (log_probs,), settings, (targets, input_lengths, target_lengths))
-    return tuple(results) if return_grad else results[0]
+    settings = blank, reduction, zero_infinity, max_target_length, return_grad
+    given = targets, input_lengths, target_lengths
+    results: tuple[Any, ...] = _FORWARD(handle, out, (log_probs,), settings, given)
+    loss: Out = results[0]
+    return results if return_grad else loss
 
 
 def ctc_loss_backward(
-    grad_output: Any,
-    log_probs: Any,
-    targets: Any,
-    input_lengths: Any,
-    target_lengths: Any,
+    grad_output: Array,
+    log_probs: Array,
+    targets: Lengths | Sequence[Lengths],
+    input_lengths: Lengths,
+    target_lengths: Lengths,
     blank: int = 0,
-    reduction: str = "mean",
+    reduction: Reduction = "mean",
     zero_infinity: bool = False,
     *,
     max_target_length: int | None = None,
-    out: Any = None,
-    handle: Any = None,
-) -> Any:
+    out: Out | None = None,
+    handle: Handle | None = None,
+) -> Out:
     """The gradient of `ctc_loss` by log_probs, through the softmax, as PyTorch gives it."""
     settings = blank, reduction, zero_infinity, max_target_length
     given = targets, input_lengths, target_lengths

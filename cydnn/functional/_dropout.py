@@ -6,19 +6,27 @@ import os
 import threading
 from dataclasses import dataclass, field
 from functools import lru_cache
-from typing import Any
+from typing import TYPE_CHECKING, Any, Literal, overload
+
+import numpy as np
 
 from cydnn._calls.generated import cudnn as c
 from cydnn._calls.operands import address, result, spec
 from cydnn.descriptors.dropout import DropoutDescriptor
-from cydnn.functional._layouts import as_number, dense_like, flat
+from cydnn.functional._layouts import flat
 from cydnn.functional._operation import Operation, Recipe, Through
 from cydnn.ops._internal import DEFAULT
 from cydnn.runtime import copies, dry_runs, memory
+from cydnn.runtime.arguments import as_number, dense_like
 from cydnn.runtime.arrays import DeviceArray
 from cydnn.runtime.errors import ArgumentTypeError, StateError
 from cydnn.runtime.launch import locate
 from cydnn.runtime.layouts import Layout
+from cydnn.typing import Array, Out
+
+if TYPE_CHECKING:
+    from cydnn.descriptors.handle import Handle
+    from cydnn.descriptors.tensor import TensorDescriptor
 
 
 class _Generator:
@@ -26,10 +34,10 @@ class _Generator:
 
     def __init__(self) -> None:
         self.lock = threading.Lock()
-        self.states: dict[Any, DeviceArray] = {}
-        self.seeded: dict[Any, object] = {}  # the run of `DEFAULT` that each began with
+        self.states: dict[int | str, DeviceArray] = {}
+        self.seeded: dict[int | str, object] = {}  # the run of `DEFAULT` that each began with
 
-    def descriptor(self, handle: Any, probability: float) -> DropoutDescriptor:
+    def descriptor(self, handle: Handle, probability: float) -> DropoutDescriptor:
         """One that draws from the states of the handle's device."""
         device = handle.device
         with handle._locked(), self.lock:  # in the order of a thread that holds the handle already
@@ -44,7 +52,7 @@ class _Generator:
                 c.cudnnRestoreDropoutDescriptor(descriptor, handle, probability, states, len(states), 0)
         return descriptor
 
-    def _stand_in(self, handle: Any, probability: float) -> DropoutDescriptor:
+    def _stand_in(self, handle: Handle, probability: float) -> DropoutDescriptor:
         """A dry run's own, since states that have no memory must not outlast it."""
         states = dry_runs.kept().get((self, handle.device))
         if states is None:
@@ -53,7 +61,7 @@ class _Generator:
         c.cudnnRestoreDropoutDescriptor(descriptor, handle, probability, states, len(states), 0)
         return descriptor
 
-    def _seed(self, handle: Any) -> None:
+    def _seed(self, handle: Handle) -> None:
         if handle.stream.is_capturing:
             raise StateError(
                 "a graph that seeds the generator would draw the same mask at every launch; make the "
@@ -66,12 +74,12 @@ class _Generator:
         self.seeded[handle.device] = DEFAULT._calls
 
 
-def _new_states(handle: Any) -> DeviceArray:
+def _new_states(handle: Handle) -> DeviceArray:
     return result(handle, spec(Layout.packed("uint8", (c.cudnnDropoutGetStatesSize(handle),))))
 
 
 @lru_cache(64)
-def _unset(device: Any, probability: float) -> DropoutDescriptor:
+def _unset(device: int | str, probability: float) -> DropoutDescriptor:
     return DropoutDescriptor()
 
 
@@ -88,25 +96,26 @@ class DropoutMask:
     _bits: DeviceArray = field(repr=False)
 
 
-def _described(layout: Layout) -> tuple[Through, Any]:
+def _described(layout: Layout) -> tuple[Through, TensorDescriptor]:
     """cuDNN has no dropout in bfloat16."""
-    dtype: Any = "float32" if layout.dtype.name == "bfloat16" else layout.dtype
+    dtype = np.dtype(np.float32) if layout.dtype.name == "bfloat16" else layout.dtype
     return Through(layout, dtype), flat(layout._replace(dtype=dtype))
 
 
-def _without_mask(handle: Any, x: Any, y: Any, p: float) -> None:
+def _without_mask(handle: Handle, x: Array, y: Array, p: float) -> None:
     if p:
         copies.fill(y, 0, handle.stream)
     elif address(x) != address(y):
         copies.copy(y, x, handle.stream)
 
 
-def _forward(x: Layout, p: Any, training: Any) -> Recipe:
-    p = as_number(p, "p", 0, 1) * bool(training)
+def _forward(x: Layout, p: float, training: bool) -> Recipe:
+    p = as_number(p, "p", 0, 1)
+    p = p if training else 0.0
     through, desc = _described(dense_like(x))
-    bits = Layout.packed("uint8", (DropoutDescriptor.reserve_size(desc) * (0 < p < 1),))
+    bits = Layout.packed("uint8", (DropoutDescriptor.reserve_size(desc) if 0 < p < 1 else 0,))
 
-    def run(handle: Any, x: Any, y: Any, bits: Any) -> None:
+    def run(handle: Handle, x: Array, y: Array, bits: Array) -> None:
         if 0 < p < 1:
             GENERATOR.descriptor(handle, p).forward(handle, desc, x, desc, y, reserve=bits)
         else:
@@ -118,7 +127,7 @@ def _forward(x: Layout, p: Any, training: Any) -> Recipe:
 def _backward(dy: Layout, layout: Layout, p: float) -> Recipe:
     through, desc = _described(layout)
 
-    def run(handle: Any, dy: Any, dx: Any, bits: Any) -> None:
+    def run(handle: Handle, bits: Array, dy: Array, dx: Array) -> None:
         if 0 < p < 1:
             GENERATOR.descriptor(handle, p).backward(handle, desc, dy, desc, dx, bits)
         else:
@@ -131,28 +140,59 @@ _FORWARD = Operation("dropout", _forward, "input")
 _BACKWARD = Operation("dropout_backward", _backward, "grad_output")
 
 
+@overload
 def dropout(
-    input: Any,
+    input: Array,
+    p: float = 0.5,
+    training: bool = True,
+    *,
+    return_mask: Literal[False] = False,
+    out: Out | None = None,
+    handle: Handle | None = None,
+) -> Out: ...
+@overload
+def dropout(
+    input: Array,
+    p: float = 0.5,
+    training: bool = True,
+    *,
+    return_mask: Literal[True],
+    out: Out | None = None,
+    handle: Handle | None = None,
+) -> tuple[Out, DropoutMask]: ...
+@overload
+def dropout(
+    input: Array,
+    p: float = 0.5,
+    training: bool = True,
+    *,
+    return_mask: bool,
+    out: Out | None = None,
+    handle: Handle | None = None,
+) -> Out | tuple[Out, DropoutMask]: ...
+def dropout(
+    input: Array,
     p: float = 0.5,
     training: bool = True,
     *,
     return_mask: bool = False,
-    out: Any = None,
-    handle: Any = None,
-) -> Any:
+    out: Out | None = None,
+    handle: Handle | None = None,
+) -> Out | tuple[Out, DropoutMask]:
     """Each element as 0 with probability `p`, and else divided by 1 - p. Without `training`, a copy.
 
     `return_mask` gives (output, mask), for `dropout_backward`.
     """
-    output, bits = _FORWARD(handle, out, (input,), (p, training))
+    results: tuple[Any, ...] = _FORWARD(handle, out, (input,), (p, training))
+    output: Out = results[0]
     if not return_mask:
         return output
-    return output, DropoutMask(float(p) * bool(training), dense_like(locate(input)[1]), bits)
+    return output, DropoutMask(float(p) if training else 0.0, dense_like(locate(input)[1]), results[1])
 
 
 def dropout_backward(
-    grad_output: Any, mask: DropoutMask, *, out: Any = None, handle: Any = None
-) -> Any:
+    grad_output: Array, mask: DropoutMask, *, out: Out | None = None, handle: Handle | None = None
+) -> Out:
     """The gradient of the `dropout` that gave `mask`."""
     if not isinstance(mask, DropoutMask):
         raise ArgumentTypeError(

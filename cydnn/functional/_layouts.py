@@ -3,26 +3,18 @@
 from __future__ import annotations
 
 import math
-import numbers
 from typing import Any, NamedTuple
 
+import numpy as np
+
 from cydnn.descriptors.tensor import FilterDescriptor, TensorDescriptor
-from cydnn.runtime.errors import ArgumentError, ArgumentTypeError
+from cydnn.runtime.arguments import format_of
+from cydnn.runtime.errors import ArgumentError
 from cydnn.runtime.layouts import Ints, Layout, as_ints
-from cydnn.typing import Format
+from cydnn.typing import DTypeLike, Format, IntsLike
 
 
-def dense_like(layout: Layout) -> Layout:
-    """No gaps, and the same order of axes in memory. A broadcast array has none, and is row-major."""
-    return Layout.packed(layout.dtype, layout.shape) if layout.overlaps else layout.compacted()
-
-
-def format_of(layout: Layout) -> Format:
-    """NHWC if the channels are innermost, with or without gaps, and else NCHW."""
-    return dense_like(layout).format or "NCHW"
-
-
-def tensor(shape: Ints, dtype: Any, format: Format = "NCHW") -> TensorDescriptor:
+def tensor(shape: Ints, dtype: DTypeLike, format: Format = "NCHW") -> TensorDescriptor:
     """A descriptor. One of an empty shape is never used, but lets the settings be checked."""
     return TensorDescriptor([size or 1 for size in shape], dtype, format)
 
@@ -41,22 +33,13 @@ def by_channel(name: str, layout: Layout) -> tuple[Layout, TensorDescriptor]:
     return Layout.packed(layout.dtype, layout.shape, format), tensor(shape, layout.dtype, format)
 
 
-def as_number(value: Any, name: str, least: float = -math.inf, most: float = math.inf) -> float:
-    """A checked float."""
-    if not isinstance(value, numbers.Real):
-        raise ArgumentTypeError(f"{name} must be a number, not {type(value).__name__}")
-    if not least <= float(value) <= most:
-        raise ArgumentError(f"{name} must be from {least} to {most}, not {value}")
-    return float(value)
-
-
 class Images(NamedTuple):
     """How the arrays of a convolution or of pooling look, to the caller and to cuDNN.
 
     Shapes here have a batch axis, which the caller's may lack. cuDNN gets 1-D images as one row.
     """
 
-    dtype: Any
+    dtype: np.dtype[Any]
     format: Format
     ndim: int
     batched: bool
@@ -73,7 +56,7 @@ class Images(NamedTuple):
         strides = layout.strides if images.batched else (layout.size, *layout.strides)
         return images._replace(format=format_of(Layout(layout.dtype, shape, strides)))
 
-    def shape(self, name: str, given: Any) -> Ints:
+    def shape(self, name: str, given: IntsLike) -> Ints:
         """A shape of the caller's, checked, as (N, C, spatial)."""
         given = as_ints(given, name)
         shape = given if self.batched else (1, *given)
@@ -83,13 +66,6 @@ class Images(NamedTuple):
                 f"of which only N may be empty, not {given}"
             )
         return shape
-
-    def each_axis(self, name: str, values: Any) -> Ints:
-        """A setting with a value for each spatial axis. One value serves them all."""
-        values = as_ints(values, name)
-        if len(values) not in (1, self.ndim):
-            raise ArgumentError(f"{name} {values} needs one value, or one for each of {self.ndim} axes")
-        return values * (self.ndim // len(values))
 
     def for_cudnn(self, values: Ints, neutral: int = 1) -> Ints:
         """The values of the spatial axes, with that of the row for 1-D."""

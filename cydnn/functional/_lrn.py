@@ -2,28 +2,32 @@
 
 from __future__ import annotations
 
-from typing import Any
+from typing import TYPE_CHECKING
 
 from cydnn import ops
 from cydnn.functional._layouts import by_channel
 from cydnn.functional._operation import Operation, Recipe
 from cydnn.runtime.layouts import Layout
+from cydnn.typing import Array, Out
+
+if TYPE_CHECKING:
+    from cydnn.descriptors.handle import Handle
 
 
-def _forward(x: Layout, *settings: Any) -> Recipe:
+def _forward(x: Layout, size: int, alpha: float, beta: float, k: float) -> Recipe:
     x, _ = by_channel("input", x)
 
-    def run(handle: Any, x: Any, y: Any) -> None:
-        ops.local_response_norm(x, *settings, out=y, handle=handle)
+    def run(handle: Handle, x: Array, y: Array) -> None:
+        ops.local_response_norm(x, size, alpha, beta, k, out=y, handle=handle)
 
     return Recipe(run, [x], [x])
 
 
-def _backward(x: Layout, dy: Layout, *settings: Any) -> Recipe:
+def _backward(x: Layout, dy: Layout, size: int, alpha: float, beta: float, k: float) -> Recipe:
     x, _ = by_channel("input", x)
 
-    def run(handle: Any, x: Any, dy: Any, dx: Any) -> None:
-        ops.local_response_norm_backward(dy, x, *settings, out=dx, handle=handle)
+    def run(handle: Handle, x: Array, dy: Array, dx: Array) -> None:
+        ops.local_response_norm_backward(dy, x, size, alpha, beta, k, out=dx, handle=handle)
 
     return Recipe(run, [x, x], [x])
 
@@ -33,15 +37,15 @@ _BACKWARD = Operation("local_response_norm_backward", _backward, "input grad_out
 
 
 def local_response_norm(
-    input: Any,
+    input: Array,
     size: int,
     alpha: float = 1e-4,
     beta: float = 0.75,
     k: float = 1.0,
     *,
-    out: Any = None,
-    handle: Any = None,
-) -> Any:
+    out: Out | None = None,
+    handle: Handle | None = None,
+) -> Out:
     """x / (k + alpha / size * the sum of x^2 over `size` channels) ** beta, for input (N, C, ...).
 
     The window reaches size // 2 channels back, and (size - 1) // 2 ahead. `size` is at most 63.
@@ -50,15 +54,15 @@ def local_response_norm(
 
 
 def local_response_norm_backward(
-    grad_output: Any,
-    input: Any,
+    grad_output: Array,
+    input: Array,
     size: int,
     alpha: float = 1e-4,
     beta: float = 0.75,
     k: float = 1.0,
     *,
-    out: Any = None,
-    handle: Any = None,
-) -> Any:
+    out: Out | None = None,
+    handle: Handle | None = None,
+) -> Out:
     """The gradient of `local_response_norm`."""
     return _BACKWARD(handle, out, (input, grad_output), (size, alpha, beta, k))[0]

@@ -7,7 +7,7 @@ run on them. That is a `Recipe`. An `Operation` keeps its recipes, and brings th
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
-from typing import Any, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
 
@@ -16,9 +16,15 @@ from cydnn._calls.keys import ByValue
 from cydnn._calls.operands import address, apart, operands, repacked, result, spec
 from cydnn.functional._layouts import flat
 from cydnn.runtime import copies
+from cydnn.runtime.arguments import check_given
 from cydnn.runtime.arrays import DeviceArray
 from cydnn.runtime.errors import ArgumentError, ArgumentTypeError, Error
 from cydnn.runtime.layouts import Layout
+from cydnn.typing import Array, Out
+
+if TYPE_CHECKING:
+    from cydnn._calls.extents import Snapshot
+    from cydnn.descriptors.handle import Handle
 
 MAX_RECIPES = 512
 # cuDNN's kernels load this many bytes at once, and not all of them look at the address first.
@@ -29,11 +35,11 @@ class Through(NamedTuple):
     """An array that cuDNN needs in another type than the caller's."""
 
     layout: Layout
-    dtype: Any
+    dtype: np.dtype[Any]
 
 
 class Recipe(NamedTuple):
-    """`run(handle, *inputs, *outputs, *extras)`, on arrays of these layouts.
+    """`run(handle, *extras, *inputs, *outputs)`, on arrays of these layouts.
 
     An input whose layout is None is passed as None. The first output may be the very memory of the
     inputs at the positions `in_place`, and the call writes those at `updates`.
@@ -55,13 +61,13 @@ class Slot:
             raise ArgumentError(f"{name} must have the shape {layout.shape}, not {given.shape}")
         if given is not None and given.dtype != layout.dtype:
             raise ArgumentTypeError(f"{name} must be {layout.dtype}, not {given.dtype}; convert it")
-        converted = layout._replace(dtype=np.dtype(dtype))
+        converted = layout._replace(dtype=dtype)
         self.dense, self.working = spec(layout), spec(converted)
         self.descriptors = None if converted == layout else (flat(layout), flat(converted))
         self.has_strides = given is None or given.has_strides(layout.strides)
         self.fits = self.has_strides and self.descriptors is None
 
-    def bring(self, handle: Any, array: Any) -> Any:
+    def bring(self, handle: Handle, array: Array) -> Array:
         """The array as cuDNN needs it: itself, or a copy."""
         if not self.has_strides or address(array) % ALIGNMENT:
             array = repacked(handle, array, self.dense)
@@ -71,7 +77,7 @@ class Slot:
         handle.transform_tensor(self.descriptors[0], array, self.descriptors[1], converted)
         return converted
 
-    def deliver(self, handle: Any, computed: Any, out: Any) -> Any:
+    def deliver(self, handle: Handle, computed: Array, out: Array | None) -> Array:
         """What cuDNN wrote, in the caller's type, and in `out` if there is one."""
         if self.descriptors is not None:
             wide, computed = computed, result(handle, self.dense)
@@ -95,22 +101,32 @@ class Operation:
     """One public function. `describe(*layouts, *settings)` gives its recipe.
 
     `required` and `optional` name its input arrays. The first result is the one that `out` takes.
+    A call's settings are a plain tuple, which is the cheapest key. With a class of `fields` in the same
+    order, `describe` gets them as one object of that class.
     """
 
     def __init__(
-        self, name: str, describe: Callable[..., Recipe], required: str, optional: str = ""
+        self,
+        name: str,
+        describe: Callable[..., Recipe],
+        required: str,
+        optional: str = "",
+        fields: type | None = None,
     ) -> None:
-        self.name, self.describe, self.required = name, describe, len(required.split())
+        self.name, self.describe, self.fields = name, describe, fields
+        self.required = len(required.split())
         self.names = (*required.split(), *optional.split(), "out")
         self.prepared = ByValue(self._prepare, MAX_RECIPES)
 
     def _prepare(self, snapshots: tuple[Any, ...], settings: tuple[Any, ...]) -> Prepared:
         *given, out = (snapshot and snapshot.layout for snapshot in snapshots)
         for at, (name, layout) in enumerate(zip(self.names, given, strict=False)):
-            if layout is None and at < self.required:
-                raise ArgumentTypeError(f"{name} must be an array on the device, not None")
+            if at < self.required:
+                check_given(layout, name)
             if layout is not None:
                 check_float(name, layout)
+        if self.fields is not None:
+            settings = (self.fields(*settings),)
         recipe = self.describe(*given, *settings)
         if out is not None and out.overlaps:
             raise ArgumentError(f"the elements of out overlap: shape {out.shape} by {out.strides}")
@@ -122,38 +138,52 @@ class Operation:
         return Prepared(recipe, inputs, outputs, not given[0].size)
 
     def __call__(
-        self, handle: Any, out: Any, arrays: Sequence[Any], settings: Any = (), *extras: Any
-    ) -> list[Any]:
+        self,
+        handle: Handle | None,
+        out: Out | None,
+        arrays: Sequence[Array | None],
+        settings: tuple[object, ...] = (),
+        *extras: object,
+    ) -> tuple[Out, *tuple[DeviceArray, ...]]:
         """The results. `settings` choose the recipe, and `extras` go to its `run`."""
         found = operands(self.name, handle, self.names, *arrays, out)
         try:
             return _run(self.prepared(found[1:], settings), found[0], out, arrays, extras)
         except Error as error:
-            # A function of `ops` that has the same name has put it there already.
-            raise (
-                error if str(error).startswith(f"{self.name}: ") else error._within(self.name)
-            ) from None
+            raise error._within(self.name) from None
 
 
-def _run(prepared: Prepared, handle: Any, out: Any, arrays: Any, extras: Any) -> list[Any]:
+def _run(
+    prepared: Prepared,
+    handle: Handle,
+    out: Array | None,
+    arrays: Sequence[Any],
+    extras: tuple[object, ...],
+) -> tuple[Any, ...]:
     recipe, inputs, outputs, is_empty = prepared
     if is_empty:  # cuDNN has no empty tensors, and a sum over nothing is 0
-        results = [filled(handle, slot.dense, 0) for slot in outputs]
+        first, *zeros = (filled(handle, slot.dense, 0) for slot in outputs)
         if out is not None:
-            copies.copy(out, results[0], handle.stream)
-        return results if out is None else [out, *results[1:]]
-    taken = [slot and slot.bring(handle, array) for slot, array in zip(inputs, arrays, strict=True)]
-    direct = out is not None and outputs[0].fits and _may_write(out, taken, recipe.in_place)
-    written = [out if direct else result(handle, outputs[0].working)]
-    written += [result(handle, slot.working) for slot in outputs[1:]]
-    recipe.run(handle, *taken, *written, *extras)
+            copies.copy(out, first, handle.stream)
+        return first if out is None else out, *zeros
+    pairs = zip(inputs, arrays, strict=True)
+    taken: list[Any] = [slot and slot.bring(handle, array) for slot, array in pairs]
+    if out is not None and outputs[0].fits and _may_write(out, taken, recipe.in_place):
+        written = out
+    else:
+        written = result(handle, outputs[0].working)
+    others = [result(handle, slot.working) for slot in outputs[1:]]
+    recipe.run(handle, *extras, *taken, written, *others)
     for at in recipe.updates:
         if (slot := inputs[at]) is not None:
             slot.deliver(handle, taken[at], arrays[at])
-    return [slot.deliver(handle, written[at], None if at else out) for at, slot in enumerate(outputs)]
+    delivered = [outputs[0].deliver(handle, written, out)]
+    for at, array in enumerate(others, 1):
+        delivered.append(outputs[at].deliver(handle, array, None))
+    return tuple(delivered)
 
 
-def _may_write(out: Any, taken: list[Any], in_place: Sequence[int]) -> bool:
+def _may_write(out: Array, taken: list[Any], in_place: Sequence[int]) -> bool:
     start = address(out)
     others = [
         array
@@ -168,12 +198,12 @@ def check_float(name: str, layout: Layout) -> None:
         raise ArgumentTypeError(f"{name} must be one of {', '.join(FLOATS)}, not {layout.dtype}")
 
 
-def filled(handle: Any, snapshot: Any, value: float) -> DeviceArray:
+def filled(handle: Handle, snapshot: Snapshot, value: float) -> DeviceArray:
     """A new array of one value."""
     return result(handle, snapshot).fill(value, stream=handle.stream)
 
 
-def on_host(handle: Any, values: Any, name: str) -> np.ndarray[Any, Any]:
+def on_host(handle: Handle, values: object, name: str) -> np.ndarray[Any, Any]:
     """Ints from either side as a NumPy array. For those on the device, this waits."""
     if isinstance(values, DeviceArray) or hasattr(values, "__cuda_array_interface__"):
         layout = operands(name, handle, ("the array",), values)[1].layout

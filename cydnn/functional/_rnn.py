@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Mapping
 from functools import lru_cache
-from typing import Any
+from typing import TYPE_CHECKING, Any, Literal, TypeAlias, overload
 
 from cydnn._calls.families.rnn import ALGO, CELL, RNN
 from cydnn._calls.families.rnn_data import ORDER, RNNData
@@ -14,18 +14,25 @@ from cydnn._calls.generated import kinds
 from cydnn._calls.keys import Fixed
 from cydnn._calls.operands import address, apart, operands, repacked, result, spec
 from cydnn._calls.options import MATH_TYPE, as_data_type
-from cydnn._kernels.arrays import named
 from cydnn.descriptors.rnn import RNNDescriptor
 from cydnn.descriptors.rnn_weights import RNNWeights
 from cydnn.functional._dropout import GENERATOR
-from cydnn.functional._layouts import as_number
 from cydnn.functional._operation import ALIGNMENT, Operation, Recipe, check_float, on_host
 from cydnn.runtime import copies
+from cydnn.runtime.arguments import as_number, check_choice, check_given
 from cydnn.runtime.arrays import array_at
-from cydnn.runtime.errors import ArgumentError, ArgumentTypeError, StateError
+from cydnn.runtime.errors import ArgumentError, ArgumentTypeError, StateError, named
 from cydnn.runtime.launch import locate
 from cydnn.runtime.layouts import Ints, Layout
+from cydnn.typing import Array, Lengths, MathType, Out
 
+if TYPE_CHECKING:
+    from cydnn._calls.generated.types import cudnnMathType_t
+    from cydnn.descriptors.dropout import DropoutDescriptor
+    from cydnn.descriptors.handle import Handle
+    from cydnn.runtime.arrays import DeviceArray
+
+Weights: TypeAlias = RNNWeights | Mapping[str, Array]
 _BIASES = {(True, True): "double", (True, False): "input", (False, True): "recurrent"}
 
 
@@ -62,7 +69,7 @@ def _network_of(cell: str, names: tuple[str, ...], snapshots: tuple[Any, ...]) -
     return rnn
 
 
-def _weight_space(handle: Any, cell: str, weights: Any) -> tuple[RNN, Any]:
+def _weight_space(handle: Handle, cell: str, weights: Weights) -> tuple[RNN, Array]:
     """The network, and its weights in one flat array."""
     if isinstance(weights, RNNWeights):
         rnn, space = weights._rnn, weights.array
@@ -86,7 +93,9 @@ def _weight_space(handle: Any, cell: str, weights: Any) -> tuple[RNN, Any]:
 
 
 @lru_cache(64)
-def _descriptor(rnn: RNN, math_type: Any, dropout: Any) -> Any:
+def _descriptor(
+    rnn: RNN, math_type: cudnnMathType_t, dropout: DropoutDescriptor | None
+) -> RNNDescriptor:
     descriptor = RNNDescriptor()
     standard = rnn._replace(
         algo=ALGO.member("standard"),
@@ -110,12 +119,8 @@ class _Batch(Fixed):
         elif lengths is None:
             order, steps, count, batch = "seq_major", x.shape[0], 1, ()
         else:
-            order, steps, count, batch = (
-                "packed",
-                max(lengths, default=1),
-                len(lengths),
-                (len(lengths),),
-            )
+            order, steps, count = "packed", max(lengths, default=1), len(lengths)
+            batch = (count,)
             if sum(lengths) != x.shape[0]:
                 raise ArgumentError(f"the lengths add up to {sum(lengths)}, and input is {x.shape}")
         if lengths is not None and len(lengths) != count:
@@ -144,8 +149,9 @@ class RNNState:
     alone until then.
     """
 
-    def __init__(self, descriptor: Any, batch: _Batch, space: Any) -> None:
+    def __init__(self, descriptor: RNNDescriptor, batch: _Batch, space: Array) -> None:
         self._descriptor, self._batch, self._space = descriptor, batch, space
+        self._mode = c.CUDNN_FWD_MODE_INFERENCE
         self._arrays: tuple[Any, ...] = ()
         self._reserve: Any = None
         self._is_spent = self._is_replayed = False
@@ -153,29 +159,50 @@ class RNNState:
     def __repr__(self) -> str:
         return f"<RNNState of {CELL.word(self._descriptor.cell)} on {self._batch.x.shape}>"
 
-    def _memory(self, handle: Any, training: Any) -> tuple[Any, ...]:
-        """The mode, and the last four arguments of each pass."""
-        mode = c.CUDNN_FWD_MODE_TRAINING if training else c.CUDNN_FWD_MODE_INFERENCE
-        work, reserve = c.cudnnGetRNNTempSpaceSizes(handle, self._descriptor, mode, self._batch.x_desc)
-        if training and self._reserve is None:
+    def _memory(self, handle: Handle) -> tuple[int, Any, int, DeviceArray | None]:
+        """The last four arguments of each pass: the workspace and the reserve, each after its size."""
+        x_desc = self._batch.x_desc
+        work, reserve = c.cudnnGetRNNTempSpaceSizes(handle, self._descriptor, self._mode, x_desc)
+        if self._mode == c.CUDNN_FWD_MODE_INFERENCE:
+            reserve = 0
+        elif self._reserve is None:
             self._reserve = result(handle, spec(Layout.packed("uint8", (reserve,))))
         handle._pin((self._descriptor, self._batch, self._reserve))
-        return mode, work, handle._scratch(work), reserve * training, self._reserve
+        return work, handle._scratch(work), reserve, self._reserve
 
-    def _forward(self, handle: Any, x: Any, hx: Any, cx: Any, y: Any, hy: Any, *rest: Any) -> None:
-        batch, (cy, training) = self._batch, (None, *rest)[-2:]
+    def _forward(
+        self,
+        handle: Handle,
+        x: Array,
+        hx: Array | None,
+        cx: Array | None,
+        y: Array,
+        hy: Array,
+        cy: Array | None = None,
+    ) -> None:
+        batch = self._batch
         data = batch.x_desc, x, batch.y_desc, y, batch.h_desc, hx, hy, batch.c_desc, cx, cy
         weights = batch.weights.nbytes, self._space
         with handle._locked():
-            mode, *memory = self._memory(handle, training)
-            c.cudnnRNNForward(handle, self._descriptor, mode, None, *data, *weights, *memory)
+            memory = self._memory(handle)
+            c.cudnnRNNForward(handle, self._descriptor, self._mode, None, *data, *weights, *memory)
         # A graph may fill the reserve again at any time, unseen.
         self._arrays, self._is_replayed = (x, y, hx, cx), handle.stream.is_capturing
 
-    def _backward(self, handle: Any, dy: Any, dhy: Any, dcy: Any, dx: Any, dw: Any, *rest: Any) -> None:
+    def _backward(
+        self,
+        handle: Handle,
+        dy: Array,
+        dhy: Array | None,
+        dcy: Array | None,
+        dx: Array,
+        dw: DeviceArray,
+        dhx: Array,
+        dcx: Array | None = None,
+    ) -> None:
         if self._is_spent and not self._is_replayed:
             raise StateError("a backward pass has used up this state; run the forward pass again")
-        batch, (x, y, hx, cx), (dhx, dcx) = self._batch, self._arrays, (*rest, None)[:2]
+        batch, (x, y, hx, cx) = self._batch, self._arrays
         head, size = (handle, self._descriptor), batch.weights.nbytes
         states = batch.h_desc, hx, dhy, dhx, batch.c_desc, cx, dcy, dcx
         target = dx
@@ -185,9 +212,10 @@ class RNNState:
         if batch.is_padded:  # cuDNN promises to fill only the padding of y
             copies.fill(dx, 0, handle.stream)
         with handle._locked():
-            _, *memory = self._memory(handle, True)
+            memory = self._memory(handle)
             data = batch.y_desc, y, dy, batch.x_desc, dx
-            c.cudnnRNNBackwardData_v8(*head, None, *data, *states, size, self._space, *memory)
+            arguments: Any = *head, None, *data, *states, size, self._space, *memory
+            c.cudnnRNNBackwardData_v8(*arguments)
             self._is_spent = True
             saved = batch.x_desc, x, batch.h_desc, hx, batch.y_desc, y
             c.cudnnRNNBackwardWeights_v8(*head, c.CUDNN_WGRAD_MODE_ADD, None, *saved, size, dw, *memory)
@@ -195,16 +223,16 @@ class RNNState:
             copies.copy(target, dx, handle.stream)
 
 
-def _forward_recipe(x: Layout, hx: Any, cx: Any, batch: _Batch) -> Recipe:
-    def run(handle: Any, *arguments: Any) -> None:
-        arguments[-1]._forward(handle, *arguments[:-1])
+def _forward_recipe(x: Layout, hx: Layout | None, cx: Layout | None, batch: _Batch) -> Recipe:
+    def run(handle: Handle, state: RNNState, *arrays: DeviceArray) -> None:
+        state._forward(handle, *arrays)
 
     return Recipe(run, [batch.x, batch.states[0], batch.states[-1]], [batch.y, *batch.states])
 
 
-def _backward_recipe(dy: Layout, dhy: Any, dcy: Any, batch: _Batch) -> Recipe:
-    def run(handle: Any, *arguments: Any) -> None:
-        arguments[-1]._backward(handle, *arguments[:-1])
+def _backward_recipe(dy: Layout, dhy: Layout | None, dcy: Layout | None, batch: _Batch) -> Recipe:
+    def run(handle: Handle, state: RNNState, *arrays: DeviceArray) -> None:
+        state._backward(handle, *arrays)
 
     inputs = [batch.y, batch.states[0], batch.states[-1]]
     return Recipe(run, inputs, [batch.x, batch.weights, *batch.states])
@@ -218,7 +246,7 @@ _BACKWARD = {
 }
 
 
-def _clear_of(handle: Any, out: Any, array: Any) -> Any:
+def _clear_of(handle: Handle, out: Array, array: Array | None) -> Array | None:
     """An input that the backward pass will read: itself, or a copy if `out` is written over it."""
     if array is None or apart(out, array):
         return array
@@ -226,51 +254,115 @@ def _clear_of(handle: Any, out: Any, array: Any) -> Any:
     return repacked(handle, array, spec(Layout.packed(dtype, shape)))
 
 
-def _forward(name: str, cell: str, arrays: tuple[Any, ...], weights: Any, *options: Any) -> Any:
-    lengths, batch_first, dropout, training, math_type, return_state, out, handle = options
+def _forward(
+    name: str,
+    cell: str,
+    arrays: tuple[Any, ...],
+    weights: Weights,
+    lengths: Lengths | None,
+    batch_first: bool,
+    dropout: float,
+    training: bool,
+    math_type: MathType | cudnnMathType_t,
+    return_state: bool,
+    out: Array | None,
+    handle: Handle | None,
+) -> tuple[Any, ...]:
     handle, x, *_ = operands(name, handle, _FORWARD[name].names, *arrays, out)
     with named(name):
-        if cell not in _CELLS[name]:
-            raise ArgumentError(f"nonlinearity must be 'tanh' or 'relu', not {cell!r}")
-        if x is None:
-            raise ArgumentTypeError("input must be an array on the device, not None")
+        if name == "rnn":
+            check_choice(cell, "nonlinearity", _CELLS[name])
+        check_given(x, "input")
         network, space = _weight_space(handle, cell, weights)
-        if lengths is not None:
-            lengths = tuple(on_host(handle, lengths, "lengths").ravel().tolist())
-        batch = _batch(network, x.layout, lengths, bool(batch_first))
+        steps = None if lengths is None else tuple(on_host(handle, lengths, "lengths").ravel().tolist())
+        batch = _batch(network, x.layout, steps, bool(batch_first))
         drops = as_number(dropout, "dropout", 0, 1) and training and network.layers > 1
         between = GENERATOR.descriptor(handle, float(dropout)) if drops else None
-        state = RNNState(_descriptor(network, MATH_TYPE.member(math_type), between), batch, space)
+        descriptor = _descriptor(network, MATH_TYPE.member(math_type), between)
+        state = RNNState(descriptor, batch, space)
+        if return_state or drops:
+            state._mode = c.CUDNN_FWD_MODE_TRAINING
         if return_state and out is not None:
             arrays = tuple(_clear_of(handle, out, array) for array in arrays)
-    results = _FORWARD[name](handle, out, arrays, (batch,), bool(return_state or drops), state)
-    return (*results, state) if return_state else tuple(results)
+    results: tuple[Any, ...] = _FORWARD[name](handle, out, arrays, (batch,), state)
+    return (*results, state) if return_state else results
 
 
-def _backward(name: str, state: Any, arrays: tuple[Any, ...], out: Any, handle: Any) -> Any:
+def _backward(
+    name: str, state: RNNState, arrays: tuple[Any, ...], out: Array | None, handle: Handle | None
+) -> tuple[Any, ...]:
     if not isinstance(state, RNNState) or CELL.word(state._descriptor.cell) not in _CELLS[name]:
         raise ArgumentTypeError(
             f"{name}_backward: state must come from {name}(..., return_state=True), not {state!r:.80}"
         )
-    dx, dw, *states = _BACKWARD[name](handle, out, arrays, (state._batch,), state)
+    results: tuple[Any, ...] = _BACKWARD[name](handle, out, arrays, (state._batch,), state)
+    dx, dw, *states = results
     return dx, RNNWeights(state._descriptor, dw), *states
 
 
+@overload
 def lstm(
-    input: Any,
-    weights: Any,
-    hx: Any = None,
-    cx: Any = None,
+    input: Array,
+    weights: Weights,
+    hx: Array | None = None,
+    cx: Array | None = None,
     *,
-    lengths: Any = None,
+    lengths: Lengths | None = None,
     batch_first: bool = False,
     dropout: float = 0.0,
     training: bool = True,
-    math_type: Any = "default",
+    math_type: MathType | cudnnMathType_t = "default",
+    return_state: Literal[False] = False,
+    out: Out | None = None,
+    handle: Handle | None = None,
+) -> tuple[Out, DeviceArray, DeviceArray]: ...
+@overload
+def lstm(
+    input: Array,
+    weights: Weights,
+    hx: Array | None = None,
+    cx: Array | None = None,
+    *,
+    lengths: Lengths | None = None,
+    batch_first: bool = False,
+    dropout: float = 0.0,
+    training: bool = True,
+    math_type: MathType | cudnnMathType_t = "default",
+    return_state: Literal[True],
+    out: Out | None = None,
+    handle: Handle | None = None,
+) -> tuple[Out, DeviceArray, DeviceArray, RNNState]: ...
+@overload
+def lstm(
+    input: Array,
+    weights: Weights,
+    hx: Array | None = None,
+    cx: Array | None = None,
+    *,
+    lengths: Lengths | None = None,
+    batch_first: bool = False,
+    dropout: float = 0.0,
+    training: bool = True,
+    math_type: MathType | cudnnMathType_t = "default",
+    return_state: bool,
+    out: Out | None = None,
+    handle: Handle | None = None,
+) -> tuple[Out, DeviceArray, DeviceArray] | tuple[Out, DeviceArray, DeviceArray, RNNState]: ...
+def lstm(
+    input: Array,
+    weights: Weights,
+    hx: Array | None = None,
+    cx: Array | None = None,
+    *,
+    lengths: Lengths | None = None,
+    batch_first: bool = False,
+    dropout: float = 0.0,
+    training: bool = True,
+    math_type: MathType | cudnnMathType_t = "default",
     return_state: bool = False,
-    out: Any = None,
-    handle: Any = None,
-) -> tuple[Any, ...]:
+    out: Out | None = None,
+    handle: Handle | None = None,
+) -> tuple[Out, DeviceArray, DeviceArray] | tuple[Out, DeviceArray, DeviceArray, RNNState]:
     """(output, hy, cy) of a stack of LSTM layers, as `torch.nn.LSTM` computes them.
 
     `weights` is an `RNNWeights`, or a mapping of arrays under PyTorch's names, which is copied at each
@@ -286,67 +378,170 @@ def lstm(
     return _forward("lstm", "lstm", (input, hx, cx), weights, *options)
 
 
+@overload
 def gru(
-    input: Any,
-    weights: Any,
-    hx: Any = None,
+    input: Array,
+    weights: Weights,
+    hx: Array | None = None,
     *,
-    lengths: Any = None,
+    lengths: Lengths | None = None,
     batch_first: bool = False,
     dropout: float = 0.0,
     training: bool = True,
-    math_type: Any = "default",
+    math_type: MathType | cudnnMathType_t = "default",
+    return_state: Literal[False] = False,
+    out: Out | None = None,
+    handle: Handle | None = None,
+) -> tuple[Out, DeviceArray]: ...
+@overload
+def gru(
+    input: Array,
+    weights: Weights,
+    hx: Array | None = None,
+    *,
+    lengths: Lengths | None = None,
+    batch_first: bool = False,
+    dropout: float = 0.0,
+    training: bool = True,
+    math_type: MathType | cudnnMathType_t = "default",
+    return_state: Literal[True],
+    out: Out | None = None,
+    handle: Handle | None = None,
+) -> tuple[Out, DeviceArray, RNNState]: ...
+@overload
+def gru(
+    input: Array,
+    weights: Weights,
+    hx: Array | None = None,
+    *,
+    lengths: Lengths | None = None,
+    batch_first: bool = False,
+    dropout: float = 0.0,
+    training: bool = True,
+    math_type: MathType | cudnnMathType_t = "default",
+    return_state: bool,
+    out: Out | None = None,
+    handle: Handle | None = None,
+) -> tuple[Out, DeviceArray] | tuple[Out, DeviceArray, RNNState]: ...
+def gru(
+    input: Array,
+    weights: Weights,
+    hx: Array | None = None,
+    *,
+    lengths: Lengths | None = None,
+    batch_first: bool = False,
+    dropout: float = 0.0,
+    training: bool = True,
+    math_type: MathType | cudnnMathType_t = "default",
     return_state: bool = False,
-    out: Any = None,
-    handle: Any = None,
-) -> tuple[Any, ...]:
+    out: Out | None = None,
+    handle: Handle | None = None,
+) -> tuple[Out, DeviceArray] | tuple[Out, DeviceArray, RNNState]:
     """(output, hy) of a stack of GRU layers, as `torch.nn.GRU` computes them. See `lstm`."""
     options = lengths, batch_first, dropout, training, math_type, return_state, out, handle
     return _forward("gru", "gru", (input, hx, None), weights, *options)
 
 
+@overload
 def rnn(
-    input: Any,
-    weights: Any,
-    hx: Any = None,
+    input: Array,
+    weights: Weights,
+    hx: Array | None = None,
     *,
-    nonlinearity: str = "tanh",
-    lengths: Any = None,
+    nonlinearity: Literal["tanh", "relu"] = "tanh",
+    lengths: Lengths | None = None,
     batch_first: bool = False,
     dropout: float = 0.0,
     training: bool = True,
-    math_type: Any = "default",
+    math_type: MathType | cudnnMathType_t = "default",
+    return_state: Literal[False] = False,
+    out: Out | None = None,
+    handle: Handle | None = None,
+) -> tuple[Out, DeviceArray]: ...
+@overload
+def rnn(
+    input: Array,
+    weights: Weights,
+    hx: Array | None = None,
+    *,
+    nonlinearity: Literal["tanh", "relu"] = "tanh",
+    lengths: Lengths | None = None,
+    batch_first: bool = False,
+    dropout: float = 0.0,
+    training: bool = True,
+    math_type: MathType | cudnnMathType_t = "default",
+    return_state: Literal[True],
+    out: Out | None = None,
+    handle: Handle | None = None,
+) -> tuple[Out, DeviceArray, RNNState]: ...
+@overload
+def rnn(
+    input: Array,
+    weights: Weights,
+    hx: Array | None = None,
+    *,
+    nonlinearity: Literal["tanh", "relu"] = "tanh",
+    lengths: Lengths | None = None,
+    batch_first: bool = False,
+    dropout: float = 0.0,
+    training: bool = True,
+    math_type: MathType | cudnnMathType_t = "default",
+    return_state: bool,
+    out: Out | None = None,
+    handle: Handle | None = None,
+) -> tuple[Out, DeviceArray] | tuple[Out, DeviceArray, RNNState]: ...
+def rnn(
+    input: Array,
+    weights: Weights,
+    hx: Array | None = None,
+    *,
+    nonlinearity: Literal["tanh", "relu"] = "tanh",
+    lengths: Lengths | None = None,
+    batch_first: bool = False,
+    dropout: float = 0.0,
+    training: bool = True,
+    math_type: MathType | cudnnMathType_t = "default",
     return_state: bool = False,
-    out: Any = None,
-    handle: Any = None,
-) -> tuple[Any, ...]:
+    out: Out | None = None,
+    handle: Handle | None = None,
+) -> tuple[Out, DeviceArray] | tuple[Out, DeviceArray, RNNState]:
     """(output, hy) of a stack of layers h = f(W x + R h + biases), for "tanh" or "relu". See `lstm`."""
     options = lengths, batch_first, dropout, training, math_type, return_state, out, handle
     return _forward("rnn", nonlinearity, (input, hx, None), weights, *options)
 
 
 def lstm_backward(
-    grad_output: Any,
+    grad_output: Array,
     state: RNNState,
-    grad_hy: Any = None,
-    grad_cy: Any = None,
+    grad_hy: Array | None = None,
+    grad_cy: Array | None = None,
     *,
-    out: Any = None,
-    handle: Any = None,
-) -> tuple[Any, ...]:
+    out: Out | None = None,
+    handle: Handle | None = None,
+) -> tuple[Out, RNNWeights, DeviceArray, DeviceArray]:
     """The gradients of `lstm` by its input, its weights (as an `RNNWeights`), hx and cx."""
     return _backward("lstm", state, (grad_output, grad_hy, grad_cy), out, handle)
 
 
 def gru_backward(
-    grad_output: Any, state: RNNState, grad_hy: Any = None, *, out: Any = None, handle: Any = None
-) -> tuple[Any, ...]:
+    grad_output: Array,
+    state: RNNState,
+    grad_hy: Array | None = None,
+    *,
+    out: Out | None = None,
+    handle: Handle | None = None,
+) -> tuple[Out, RNNWeights, DeviceArray]:
     """The gradients of `gru` by its input, its weights (as an `RNNWeights`) and hx."""
     return _backward("gru", state, (grad_output, grad_hy, None), out, handle)
 
 
 def rnn_backward(
-    grad_output: Any, state: RNNState, grad_hy: Any = None, *, out: Any = None, handle: Any = None
-) -> tuple[Any, ...]:
+    grad_output: Array,
+    state: RNNState,
+    grad_hy: Array | None = None,
+    *,
+    out: Out | None = None,
+    handle: Handle | None = None,
+) -> tuple[Out, RNNWeights, DeviceArray]:
     """The gradients of `rnn` by its input, its weights (as an `RNNWeights`) and hx."""
     return _backward("rnn", state, (grad_output, grad_hy, None), out, handle)

@@ -5,12 +5,12 @@ from __future__ import annotations
 from typing import Any
 
 from cydnn import ops
-from cydnn._kernels.arrays import begin, named
+from cydnn._kernels.arrays import begin
 from cydnn._kernels.parts import Part
 from cydnn._kernels.symbols import shifted
 from cydnn.image._results import result_for
 from cydnn.runtime.arguments import as_real, as_reals
-from cydnn.runtime.errors import ArgumentError
+from cydnn.runtime.errors import ArgumentError, named
 
 _WHITE, _GREY = 255, 128
 _DRAWS = 7  # for each image: whether and how much for each of the three changes, and their order
@@ -49,7 +49,7 @@ def _distort(
 
 
 def _range(name: str, value: Any, least: float, most: float) -> list[float]:
-    low, high = as_reals(name, value, 2, least, most)
+    low, high = as_reals(value, name, 2, least, most)
     if low > high:
         raise ArgumentError(f"{name} must be (low, high), not {value!r}")
     return [low, high]
@@ -80,8 +80,8 @@ def distort(
         if not x.shape:
             raise ArgumentError("input must be a batch (N, ...), and has no axes")
         settings = (
-            *as_reals("p", p, 3, 0, 1),
-            as_real("brightness", brightness, 0, _WHITE),
+            *as_reals(p, "p", 3, 0, 1),
+            as_real(brightness, "brightness", 0, _WHITE),
             *_range("contrast", contrast, 0, 2),
             *_range("gamma", gamma, 0.001, 1000),
         )

@@ -6,12 +6,12 @@ from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 from cydnn import ops
-from cydnn._kernels.arrays import begin, each_axis, format_of, named, new, sums_type
+from cydnn._kernels.arrays import begin, new, sums_type
 from cydnn._kernels.parts import Part
 from cydnn._kernels.symbols import shifted
 from cydnn.image._results import result_for
-from cydnn.runtime.arguments import as_flag, as_reals
-from cydnn.runtime.errors import ArgumentError
+from cydnn.runtime.arguments import as_flag, as_reals, each_axis
+from cydnn.runtime.errors import ArgumentError, named
 from cydnn.runtime.layouts import Ints
 
 _REACH = 4  # of a Gaussian, in standard deviations, as in SciPy
@@ -31,7 +31,7 @@ class _Sampling(NamedTuple):
 
     @classmethod
     def of(cls, source: int, size: int, align_corners: Any) -> _Sampling:
-        if not as_flag("align_corners", align_corners):
+        if not as_flag(align_corners, "align_corners"):
             return cls(2 * source, source - size, 2 * size, source - 1)
         return cls((source - 1) * (size > 1), 0, max(size - 1, 1), source - 1)
 
@@ -56,7 +56,7 @@ def _resized(handle: Any, name: str, x: Part, size: Any, to: Part | None) -> Par
     """The result, whose sizes are given, or else those of `out`."""
     if size is None and to is None:
         raise ArgumentError(f"give {name} or out")
-    sizes = _sizes("out", to) if size is None and to else each_axis(name, size, 2, 1)
+    sizes = _sizes("out", to) if size is None and to else each_axis(size, name, 2, 1)
     return result_for(handle, to, x, x.shape[:-2] + sizes)
 
 
@@ -68,7 +68,7 @@ def _two_passes(
     Each axis's settings are the number of taps, and the formula's own numbers.
     """
     rank = len(x.shape)
-    between = new(handle, sums_type(to.dtype), (*to.shape[:-1], x.shape[-1]), format_of(x))
+    between = new(handle, sums_type(to.dtype), (*to.shape[:-1], x.shape[-1]), x.format)
     passes = (rank - 2, x, between), (rank - 1, between, to)
     for (axis, source, sums), (taps, *numbers) in zip(passes, settings, strict=True):
         _, shape, strides = source.layout
@@ -176,10 +176,10 @@ def gaussian_blur(
     with named("gaussian_blur"):
         handle, x, to = begin("gaussian_blur", handle, input=input, out_=out)
         _sizes("input", x)
-        sigmas = as_reals("sigma", sigma, 2, 0, 1 << 20)
+        sigmas = as_reals(sigma, "sigma", 2, 0, 1 << 20)
         if kernel_size is None:
             kernel_size = [2 * int(_REACH * s + 0.5) + 1 for s in sigmas]
-        window = each_axis("kernel_size", kernel_size, 2, 1)
+        window = each_axis(kernel_size, "kernel_size", 2, 1)
         if not all(n % 2 for n in window):
             raise ArgumentError(f"kernel_size must be odd, so that it has a centre, not {window}")
         settings = [(n, n // 2, max(s, _NARROWEST)) for n, s in zip(window, sigmas, strict=True)]

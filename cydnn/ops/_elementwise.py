@@ -4,22 +4,25 @@ from __future__ import annotations
 
 import builtins
 import math
-from typing import Any
+from typing import TYPE_CHECKING
 
 from cydnn._kernels.formula import Formula, not_negative
 from cydnn._kernels.symbols import REAL, apply, lift
 
+if TYPE_CHECKING:
+    from cydnn._kernels.symbols import Symbol, Value
 
-def _unary(name: str, doc: str) -> Formula:
-    def function(x: Any) -> Any:
+
+def _unary(name: str, doc: str) -> Formula[Symbol]:
+    def function(x: Symbol) -> Symbol:
         return apply(name, x)
 
     function.__doc__ = doc
     return Formula(function, name=name)
 
 
-def _binary(name: str, doc: str, swapped: str = "") -> Formula:
-    def function(a: Any, b: Any) -> Any:
+def _binary(name: str, doc: str, swapped: str = "") -> Formula[Symbol]:
+    def function(a: Symbol, b: Symbol) -> Symbol:
         return apply(swapped, b, a) if swapped else apply(name, a, b)
 
     function.__doc__ = doc
@@ -82,64 +85,68 @@ logical_xor = _binary("logical_xor", "Whether just one is 0.")
 
 
 @Formula
-def add(a: Any, b: Any, alpha: Any = None) -> Any:
+def add(a: Symbol, b: Symbol, alpha: Symbol | None = None) -> Symbol:
     """a + b, or a + alpha * b."""
     return lift(a) + (b if alpha is None else alpha * b)
 
 
 @Formula
-def subtract(a: Any, b: Any, alpha: Any = None) -> Any:
+def subtract(a: Symbol, b: Symbol, alpha: Symbol | None = None) -> Symbol:
     """a - b, or a - alpha * b."""
     return lift(a) - (b if alpha is None else alpha * b)
 
 
 @Formula
-def square(x: Any) -> Any:
+def square(x: Symbol) -> Symbol:
     """x * x."""
     return x * x
 
 
 @Formula
-def reciprocal(x: Any) -> Any:
+def reciprocal(x: Symbol) -> Symbol:
     """1 / x."""
     return 1 / x
 
 
 @Formula
-def where(condition: Any, a: Any, b: Any) -> Any:
+def where(condition: Symbol, a: Symbol, b: Symbol) -> Symbol:
     """a where the condition is not 0, and else b."""
     return apply("where", condition, a, b)
 
 
 @Formula
-def clip(x: Any, min: Any = None, max: Any = None) -> Any:
+def clip(x: Symbol, min: Symbol | None = None, max: Symbol | None = None) -> Symbol:
     """x, raised to `min` and then lowered to `max`."""
     x = x if min is None else maximum(x, min)
     return x if max is None else minimum(x, max)
 
 
 @Formula
-def clip_backward(grad_output: Any, input: Any, min: Any = None, max: Any = None) -> Any:
+def clip_backward(
+    grad_output: Symbol, input: Symbol, min: Symbol | None = None, max: Symbol | None = None
+) -> Symbol:
     """The gradient of `clip` by x. At the ends themselves the slope is 1."""
     low, high = -math.inf if min is None else min, math.inf if max is None else max
     return where((low <= input) & (input <= high), grad_output, 0)
 
 
 @Formula
-def lerp(a: Any, b: Any, weight: Any) -> Any:
+def lerp(a: Symbol, b: Symbol, weight: Symbol) -> Symbol:
     """a + weight * (b - a)."""
     return where(builtins.abs(weight) < 0.5, a + weight * (b - a), b - (b - a) * (1 - weight))
 
 
 @not_negative("rtol", "atol")
 @Formula
-def isclose(a: Any, b: Any, rtol: Any = 1e-5, atol: Any = 1e-8) -> Any:
+def isclose(a: Symbol, b: Symbol, rtol: Value = 1e-5, atol: Value = 1e-8) -> Symbol:
     """Whether |a - b| <= atol + rtol * |b|. An infinity is close only to itself."""
     return (a == b) | (isfinite(b) & (abs(a - b) <= atol + rtol * abs(b)))
 
 
 @Formula
-def nan_to_num(x: Any, nan: Any = 0.0, posinf: Any = None, neginf: Any = None) -> Any:
+def nan_to_num(
+    x: Symbol, nan: Value = 0.0, posinf: Symbol | None = None, neginf: Symbol | None = None
+) -> Symbol:
     """x with `nan` for NaN. Infinities are replaced if `posinf` and `neginf` are given."""
     if lift(x).kind != REAL:
         return x

@@ -7,24 +7,15 @@ from typing import Any
 
 import numpy as np
 
-from cydnn._kernels.arrays import (
-    begin,
-    check_kind,
-    check_shape,
-    like,
-    named,
-    new,
-    one_axis,
-    sums_type,
-    target,
-)
+from cydnn._kernels.arrays import begin, check_kind, check_shape, like, new, sums_type, target
 from cydnn._kernels.copying import assign, fill_value, writing
 from cydnn._kernels.formula import Formula
 from cydnn._kernels.parts import Part
 from cydnn._kernels.symbols import KINDS, WHOLE, kind_of, scattered, shifted, within
 from cydnn.ops._elementwise import where
+from cydnn.runtime.arguments import as_axis
 from cydnn.runtime.dtypes import as_dtype
-from cydnn.runtime.errors import ArgumentError, ArgumentTypeError
+from cydnn.runtime.errors import ArgumentError, ArgumentTypeError, named
 from cydnn.runtime.layouts import Ints, as_int
 
 
@@ -63,7 +54,7 @@ def _take(
 ) -> Any:
     with named(function):
         handle, table, index, _ = begin(function, handle, x=x, indices=indices, out_=out)
-        axis = one_axis(axis, table.shape)
+        axis = as_axis(axis, "axis", table.shape)
         shape, seen, index = _spread(table, index, axis)
         to = target(handle, out, table.dtype, shape)
         return formulas.read(
@@ -89,8 +80,8 @@ def _add(
         if not (isinstance(start, Part) and start.array is total.array):
             assign(handle, total, start)
         _, seen, spread = _spread(total, index, axis)
-        place = spread, total.shape[axis], total.layout.strides[axis], *skipped
-        formulas.write(source, *place, out=seen, handle=handle)
+        size, step = total.shape[axis], total.layout.strides[axis]
+        formulas.write(source, spread, size, step, *skipped, out=seen, handle=handle)
     return to.array
 
 
@@ -117,7 +108,7 @@ def index_add(
             "index_add", handle, x=x, indices=indices, source=source, out_=out
         )
         to = like(handle, start) if out is None else target(handle, out, start.dtype, start.shape)
-        return _add(handle, _INDEX_ADD, to, start, one_axis(axis, start.shape), index, added)
+        return _add(handle, _INDEX_ADD, to, start, as_axis(axis, "axis", start.shape), index, added)
 
 
 def embedding(input: Any, weight: Any, *, out: Any = None, handle: Any = None) -> Any:
@@ -150,7 +141,7 @@ def embedding_backward(
 def _along(table: Part, index: Part, axis: Any) -> tuple[Ints, Part, int, int]:
     """The shape of the places, the table without its axis, and that axis's size and stride."""
     check_kind("the indices", index, WHOLE)
-    axis, (_, sizes, steps) = one_axis(axis, table.shape), table.layout
+    axis, (_, sizes, steps) = as_axis(axis, "axis", table.shape), table.layout
     if len(index.shape) != len(sizes):
         raise ArgumentError(f"the indices {index.shape} must have as many axes as x {sizes}")
     seen = table.table((*sizes[:axis], 1, *sizes[axis + 1 :]), steps)

@@ -15,10 +15,9 @@ from cydnn._calls.companion import Work
 from cydnn._calls.failures import not_supported
 from cydnn._calls.operands import operands
 from cydnn._kernels import launcher, packing
-from cydnn._kernels.arrays import named
 from cydnn.runtime import compiler, devices, memory
 from cydnn.runtime.dtypes import as_dtype, as_element
-from cydnn.runtime.errors import ArgumentError, ArgumentTypeError, Error
+from cydnn.runtime.errors import ArgumentError, ArgumentTypeError, Error, named
 from cydnn.runtime.layouts import Ints, as_int, as_ints
 
 _MARK = b"cydnn signature:"

@@ -6,7 +6,7 @@ import numbers
 from functools import partial
 from typing import Any
 
-from cydnn._kernels.arrays import begin, check_kind, check_shape, format_of, like, named, target
+from cydnn._kernels.arrays import begin, check_kind, check_shape, like, target
 from cydnn._kernels.copying import writing
 from cydnn._kernels.formula import Formula
 from cydnn._kernels.parts import Part
@@ -16,7 +16,7 @@ from cydnn.ops._activations import sigmoid
 from cydnn.ops._elementwise import abs, rsqrt, tanh, where
 from cydnn.ops._reductions import sum
 from cydnn.runtime.arguments import check_numbers
-from cydnn.runtime.errors import ArgumentError
+from cydnn.runtime.errors import ArgumentError, named
 from cydnn.runtime.layouts import Ints
 
 _first_type = partial(Formula, follows=0)
@@ -74,8 +74,8 @@ def layer_norm(
 
     The variance is the biased one. `weight` and `bias` have the sizes of those axes, in x's order.
     """
-    check_numbers("layer_norm", 0, eps=eps)
     with named("layer_norm"):
+        check_numbers(0, eps=eps)
         handle, x, w, b = begin("layer_norm", handle, input=input, weight_=weight, bias_=bias)
         check_kind("input", x, REAL)
         axes = as_axes(axis, x.shape)
@@ -95,8 +95,8 @@ def layer_norm_backward(
     handle: Any = None,
 ) -> tuple[Any, Any, Any]:
     """The gradients of `layer_norm` by its input, weight and bias. With no weight, two are None."""
-    check_numbers("layer_norm_backward", 0, eps=eps)
     with named("layer_norm_backward"):
+        check_numbers(0, eps=eps)
         handle, x, dy, w = begin(
             "layer_norm_backward", handle, input=input, grad_output=grad_output, weight_=weight
         )
@@ -109,7 +109,7 @@ def layer_norm_backward(
         if w is None:
             _layer_norm_backward(*operands, out=(to, None, None), handle=handle, **options)
             return to.array, None, None
-        with writing(handle, to, to.dtype, format_of(to), x, dy) as dx:
+        with writing(handle, to, to.dtype, to.format, x, dy) as dx:
             _, *statistics = _layer_norm_backward(
                 *operands, out=(dx, None, None), handle=handle, **options
             )

@@ -14,15 +14,15 @@ from typing import Any
 
 import numpy as np
 
-from cydnn._calls.marshal import is_number
-from cydnn._kernels.arrays import begin, check_kind, check_shape, like, named, sums_type
+from cydnn._kernels.arrays import begin, check_kind, check_shape, like, sums_type
 from cydnn._kernels.formula import Formula, not_negative
 from cydnn._kernels.parts import Part
 from cydnn._kernels.symbols import REAL, WHOLE, Symbol, count, kind_of, shifted, wide, within
 from cydnn.ops._activations import sigmoid, softplus
 from cydnn.ops._elementwise import abs, clip, exp, log, where
 from cydnn.ops._reductions import max, mean, sum
-from cydnn.runtime.errors import ArgumentError
+from cydnn.runtime.arguments import is_number
+from cydnn.runtime.errors import ArgumentError, named
 from cydnn.runtime.layouts import as_int
 
 _loss = partial(Formula, follows=0)

@@ -9,13 +9,13 @@ from functools import lru_cache
 from typing import Any
 
 from cydnn._kernels import packing
-from cydnn._kernels.arrays import begin, check_kind, check_shape, format_of, named, sums_type, target
+from cydnn._kernels.arrays import begin, check_kind, check_shape, sums_type, target
 from cydnn._kernels.copying import dense, is_aligned, writing
 from cydnn._kernels.launcher import Program
 from cydnn._kernels.symbols import REAL
 from cydnn.reference import lrn as reference
 from cydnn.runtime.arguments import check_numbers
-from cydnn.runtime.errors import ArgumentError, ArgumentTypeError
+from cydnn.runtime.errors import ArgumentError, ArgumentTypeError, named
 from cydnn.runtime.layouts import Layout, as_int
 
 MAX_SIZE = 63  # the window is held in registers
@@ -69,10 +69,10 @@ def _run(
             )
         if not all(isinstance(value, numbers.Real) for value in settings):
             raise ArgumentTypeError(f"alpha, beta and k must be numbers, not {settings}")
-        check_numbers(name, alpha=settings[0], beta=settings[1], k=settings[2])
+        check_numbers(alpha=settings[0], beta=settings[1], k=settings[2])
         for dy in gradient:
             check_shape("grad_output", dy, x.shape)
-        format = format_of(x)
+        format = x.format
         to = target(handle, out, x.dtype, x.shape, format)
         read = [dense(handle, part, format, x.dtype) for part in (x, *gradient)]
         with writing(handle, to, x.dtype, format, *read) as result:

@@ -10,14 +10,14 @@ from typing import Any
 
 import numpy as np
 
-from cydnn._kernels.arrays import begin, each_axis, format_of, like, named, new, one_axis, target
+from cydnn._kernels.arrays import begin, like, new, target
 from cydnn._kernels.copying import assign, fill_value, writing
 from cydnn._kernels.formula import Formula
 from cydnn._kernels.parts import Part
 from cydnn._kernels.trace import promoted
-from cydnn.runtime.arguments import is_finite
+from cydnn.runtime.arguments import as_axis, each_axis, is_finite
 from cydnn.runtime.dtypes import as_dtype
-from cydnn.runtime.errors import ArgumentError, ArgumentTypeError
+from cydnn.runtime.errors import ArgumentError, ArgumentTypeError, named
 from cydnn.runtime.layouts import as_format, as_ints, as_shape
 
 
@@ -47,7 +47,7 @@ def _rearranged(function: str, x: Any, out: Any, handle: Any, view: Any, *args: 
     with named(function):
         handle, source, _ = begin(function, handle, x=x, out_=out)
         seen = source.view(view, *args)
-        format = format_of(source) if function == "flip" else "NCHW"
+        format = source.format if function == "flip" else "NCHW"
         return assign(handle, target(handle, out, seen.dtype, seen.shape, format), seen)
 
 
@@ -85,20 +85,20 @@ def _joined(function: str, arrays: Any, axis: Any, out: Any, handle: Any) -> Any
         handle, _, *parts = begin(
             function, handle, out_=out, **{f"arrays[{n}]": x for n, x in enumerate(arrays)}
         )
-        format = "NCHW" if function == "stack" else format_of(parts[0])
+        format = "NCHW" if function == "stack" else parts[0].format
         if function == "stack":
             if len({x.shape for x in parts}) > 1:
                 raise ArgumentError(f"the shapes {[x.shape for x in parts]} differ")
-            axis = one_axis(axis, (*parts[0].shape, 1))
+            axis = as_axis(axis, "axis", (*parts[0].shape, 1))
             parts = [part.view(np.expand_dims, axis) for part in parts]
-        axis = one_axis(axis, parts[0].shape)
+        axis = as_axis(axis, "axis", parts[0].shape)
         if len({(len(x.shape), x.shape[:axis], x.shape[axis + 1 :]) for x in parts}) > 1:
             raise ArgumentError(
                 f"the shapes {[x.shape for x in parts]} differ, other than on axis {axis}"
             )
         shape = (*parts[0].shape[:axis], sum(x.shape[axis] for x in parts), *parts[0].shape[axis + 1 :])
         to, end = target(handle, out, reduce(promoted, (x.dtype for x in parts)), shape, format), 0
-        with writing(handle, to, to.dtype, format_of(to), *parts) as whole:
+        with writing(handle, to, to.dtype, to.format, *parts) as whole:
             for part in parts:
                 start, end = end, end + part.shape[axis]
                 assign(handle, whole[(*[slice(None)] * axis, slice(start, end))], part)
@@ -123,10 +123,10 @@ def pad(x: Any, pad_width: Any, value: float = 0, *, out: Any = None, handle: An
         pairs = list(pad_width) if np.iterable(pad_width) else [(pad_width, pad_width)] * rank
         if len(pairs) != rank or not all(map(np.iterable, pairs)):
             raise ArgumentError(f"each axis of {source.shape} needs a pair in pad_width: {pad_width}")
-        widths = [each_axis("each pair of pad_width", pair, 2, 0) for pair in pairs]
+        widths = [each_axis(pair, "each pair of pad_width", 2, 0) for pair in pairs]
         axes = list(zip(source.shape, widths, strict=True))
-        to = target(handle, out, source.dtype, tuple(n + sum(w) for n, w in axes), format_of(source))
-        with writing(handle, to, to.dtype, format_of(to), source) as whole:
+        to = target(handle, out, source.dtype, tuple(n + sum(w) for n, w in axes), source.format)
+        with writing(handle, to, to.dtype, to.format, source) as whole:
             assign(handle, whole, fill_value(value, to))
             assign(handle, whole[tuple(slice(w[0], w[0] + n) for n, w in axes)], source)
         return to.array

@@ -8,32 +8,37 @@ from __future__ import annotations
 
 import math
 import numbers
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
-from cydnn._kernels.arrays import begin, check_kind, check_shape, named
+from cydnn._kernels.arrays import begin, check_kind, check_shape
 from cydnn._kernels.formula import Formula
 from cydnn._kernels.symbols import REAL
 from cydnn.ops._elementwise import expm1, rsqrt, sqrt, where
-from cydnn.runtime.arguments import check_numbers
-from cydnn.runtime.errors import ArgumentError
+from cydnn.runtime.arguments import as_fraction, check_numbers
+from cydnn.runtime.errors import ArgumentError, named
+from cydnn.typing import Array
+
+if TYPE_CHECKING:
+    from cydnn.descriptors.handle import Handle
 
 
-def _step(formula: Formula, handle: Any, arrays: dict[str, Any], *settings: Any) -> None:
-    """`arrays` are the parameter, its gradient and the states."""
+def _step(
+    formula: Formula, handle: Handle | None, arrays: dict[str, Array], *own: Any, **settings: Any
+) -> None:
+    """The formula takes the parameter, its gradient and the states; `settings`; and then its `own`."""
     with named(formula.__name__):
+        check_numbers(0, **settings)
         handle, *parts = begin(formula.__name__, handle, **arrays)
         for name, part in zip(arrays, parts, strict=True):
             check_kind(name, part, REAL)
             check_shape(name, part, parts[0].shape)
         param, _, *states = arrays.values()
-        formula(*arrays.values(), *settings, out=(param, *states), handle=handle)
+        formula(*arrays.values(), *settings.values(), *own, out=(param, *states), handle=handle)
 
 
-def _rest(function: str, name: str, decay: Any) -> float:
+def _rest(decay: float, name: str) -> float:
     """1 - decay, before it is rounded to float32."""
-    if not isinstance(decay, numbers.Real) or not 0 <= float(decay) < 1:
-        raise ArgumentError(f"{function}: {name} must be a number from 0 up to 1, not {decay!r}")
-    return 1 - float(decay)
+    return 1 - as_fraction(decay, name)
 
 
 def _decayed(g: Any, p: Any, decay: Any) -> Any:
@@ -71,15 +76,15 @@ def sgd_step(
 
     With `nesterov`, param -= lr * (g + momentum * buffer).
     """
-    check_numbers("sgd_step", 0, lr=lr, momentum=momentum, weight_decay=weight_decay)
     arrays = {"param": param, "grad": grad}
     if momentum_buffer is not None:
         arrays["momentum_buffer"] = momentum_buffer
-        _step(_sgd_step, handle, arrays, lr, momentum, weight_decay, bool(nesterov))
+        settings = {"lr": lr, "momentum": momentum, "weight_decay": weight_decay}
+        _step(_sgd_step, handle, arrays, bool(nesterov), **settings)
     elif momentum or nesterov:
         raise ArgumentError("sgd_step: momentum needs a momentum_buffer")
     else:
-        _step(_plain_sgd, handle, arrays, lr, weight_decay)
+        _step(_plain_sgd, handle, arrays, lr=lr, weight_decay=weight_decay)
 
 
 @Formula
@@ -101,12 +106,11 @@ def adagrad_step(
 ) -> None:
     """With g as in `sgd_step`: state_sum += g ** 2, and param -= lr * g / (sqrt(state_sum) + eps)."""
     arrays = {"param": param, "grad": grad, "state_sum": state_sum}
-    check_numbers("adagrad_step", 0, lr=lr, eps=eps, weight_decay=weight_decay)
-    _step(_adagrad_step, handle, arrays, lr, eps, weight_decay)
+    _step(_adagrad_step, handle, arrays, lr=lr, eps=eps, weight_decay=weight_decay)
 
 
 @Formula
-def _rmsprop_step(p: Any, g: Any, square: Any, lr: Any, rest: Any, eps: Any, decay: Any) -> Any:
+def _rmsprop_step(p: Any, g: Any, square: Any, lr: Any, eps: Any, decay: Any, rest: Any) -> Any:
     g = _decayed(g, p, decay)
     square = _averaged(square, g, rest)
     return p - lr * g / (sqrt(square) + eps), square
@@ -125,13 +129,13 @@ def rmsprop_step(
 ) -> None:
     """`adagrad_step` with square_avg = alpha * square_avg + (1 - alpha) * g ** 2 as the sum."""
     arrays = {"param": param, "grad": grad, "square_avg": square_avg}
-    check_numbers("rmsprop_step", 0, lr=lr, eps=eps, weight_decay=weight_decay)
-    _step(_rmsprop_step, handle, arrays, lr, _rest("rmsprop_step", "alpha", alpha), eps, weight_decay)
+    rest = _rest(alpha, "rmsprop_step: alpha")
+    _step(_rmsprop_step, handle, arrays, rest, lr=lr, eps=eps, weight_decay=weight_decay)
 
 
 @Formula
 def _adadelta_step(
-    p: Any, g: Any, square: Any, moved: Any, lr: Any, rest: Any, eps: Any, decay: Any
+    p: Any, g: Any, square: Any, moved: Any, lr: Any, eps: Any, decay: Any, rest: Any
 ) -> Any:
     g = _decayed(g, p, decay)
     square = _averaged(square, g, rest)
@@ -156,8 +160,8 @@ def adadelta_step(
     The two states are running means, by `rho`, of g ** 2 and of d ** 2.
     """
     arrays = {"param": param, "grad": grad, "square_avg": square_avg, "acc_delta": acc_delta}
-    check_numbers("adadelta_step", 0, lr=lr, eps=eps, weight_decay=weight_decay)
-    _step(_adadelta_step, handle, arrays, lr, _rest("adadelta_step", "rho", rho), eps, weight_decay)
+    rest = _rest(rho, "adadelta_step: rho")
+    _step(_adadelta_step, handle, arrays, rest, lr=lr, eps=eps, weight_decay=weight_decay)
 
 
 def _adam(name: str, decoupled: bool) -> Any:
@@ -166,14 +170,14 @@ def _adam(name: str, decoupled: bool) -> Any:
         g: Any,
         m: Any,
         v: Any,
-        step: Any,
         lr: Any,
+        eps: Any,
+        decay: Any,
+        step: Any,
         rest1: Any,
         rest2: Any,
         log1: Any,
         log2: Any,
-        eps: Any,
-        decay: Any,
     ) -> Any:
         p, g = (p * (1 - lr * decay), g) if decoupled else (p, _decayed(g, p, decay))
         m, v = m + rest1 * (g - m), _averaged(v, g, rest2)
@@ -182,19 +186,15 @@ def _adam(name: str, decoupled: bool) -> Any:
     formula = Formula(update, name=name)
 
     def run(
-        arrays: tuple[Any, ...], step: Any, lr: Any, betas: Any, handle: Any, eps: Any, decay: Any
+        handle: Handle | None, arrays: dict[str, Array], step: object, betas: object, **settings: object
     ) -> None:
-        check_numbers(name, 0, lr=lr, eps=eps, weight_decay=decay)
         if isinstance(step, numbers.Real) and not float(step) >= 1:
             raise ArgumentError(f"{name}: step counts from 1, and is {step}")
         if not isinstance(betas, (tuple, list)) or len(betas) != 2:
             raise ArgumentError(f"{name}: betas must be two numbers, not {betas!r}")
-        rests = [_rest(name, "each of betas", beta) for beta in betas]
+        rests = [_rest(beta, f"{name}: each of betas") for beta in betas]
         logs = [math.log(beta) if beta else -math.inf for beta in betas]
-        names = "param", "grad", "exp_avg", "exp_avg_sq"
-        _step(
-            formula, handle, dict(zip(names, arrays, strict=True)), step, lr, *rests, *logs, eps, decay
-        )
+        _step(formula, handle, arrays, step, *rests, *logs, **settings)
 
     return run
 
@@ -219,7 +219,8 @@ def adam_step(
 
     The states are running means of g and g ** 2 by `betas`. m and v are each over 1 - beta ** step.
     """
-    _ADAM((param, grad, exp_avg, exp_avg_sq), step, lr, betas, handle, eps, weight_decay)
+    arrays = {"param": param, "grad": grad, "exp_avg": exp_avg, "exp_avg_sq": exp_avg_sq}
+    _ADAM(handle, arrays, step, betas, lr=lr, eps=eps, weight_decay=weight_decay)
 
 
 def adamw_step(
@@ -236,4 +237,5 @@ def adamw_step(
     handle: Any = None,
 ) -> None:
     """`adam_step`, with param *= 1 - lr * weight_decay first in place of decay in the gradient."""
-    _ADAMW((param, grad, exp_avg, exp_avg_sq), step, lr, betas, handle, eps, weight_decay)
+    arrays = {"param": param, "grad": grad, "exp_avg": exp_avg, "exp_avg_sq": exp_avg_sq}
+    _ADAMW(handle, arrays, step, betas, lr=lr, eps=eps, weight_decay=weight_decay)

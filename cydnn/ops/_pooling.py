@@ -10,16 +10,7 @@ from typing import Any
 import numpy as np
 
 from cydnn._kernels import packing
-from cydnn._kernels.arrays import (
-    begin,
-    check_kind,
-    check_shape,
-    format_of,
-    named,
-    new,
-    sums_type,
-    target,
-)
+from cydnn._kernels.arrays import begin, check_kind, check_shape, new, sums_type, target
 from cydnn._kernels.copying import assign, dense, is_aligned, writing
 from cydnn._kernels.launcher import Program
 from cydnn._kernels.parts import Part, Role
@@ -29,7 +20,7 @@ from cydnn.ops._windows import Windows
 from cydnn.reference import max_pooling as reference
 from cydnn.runtime import devices, faults
 from cydnn.runtime.arguments import as_flag
-from cydnn.runtime.errors import ArgumentError
+from cydnn.runtime.errors import ArgumentError, named
 from cydnn.runtime.layouts import Ints, Layout, as_ints
 
 
@@ -125,7 +116,7 @@ def _windows(x: Part, window: Any, stride: Any, padding: Any, dilation: Any, cei
         window if stride is None else stride,
         padding,
         dilation,
-        as_flag("ceil_mode", ceil),
+        as_flag(ceil, "ceil_mode"),
     )
     axes = zip(w.sizes, w.window, w.stride, w.padding, w.dilation, w.counts, strict=True)
     if not all(_all_meet(*axis) for axis in axes):
@@ -165,7 +156,7 @@ def max_pool_with_indices(
     """
     with named("max_pool_with_indices"):
         handle, x, _ = begin("max_pool_with_indices", handle, input=input, out_=out)
-        w, format = _windows(x, kernel_size, stride, padding, dilation, ceil_mode), format_of(x)
+        w, format = _windows(x, kernel_size, stride, padding, dilation, ceil_mode), x.format
         to = target(handle, out, x.dtype, (*x.shape[:2], *w.counts), format)
         indices = new(handle, np.int64, to.shape, format)
         with writing(handle, to, x.dtype, format, x) as y:
@@ -194,7 +185,7 @@ def max_pool_backward(
         handle, x, dy, chosen = begin(
             "max_pool_backward", handle, input=input, grad_output=grad_output, indices_=indices
         )
-        w, format = _windows(x, kernel_size, stride, padding, dilation, ceil_mode), format_of(x)
+        w, format = _windows(x, kernel_size, stride, padding, dilation, ceil_mode), x.format
         check_shape("grad_output", dy, (*x.shape[:2], *w.counts))
         to = target(handle, out, x.dtype, x.shape, format)
         if chosen is None:
@@ -239,11 +230,11 @@ def max_unpool(
         check_shape("indices", index, x.shape)
         sizes = as_ints(output_size, "output_size", len(x.shape) - 2)
         shape: Ints = sizes if len(sizes) == len(x.shape) else (*x.shape[:2], *sizes)
-        to = target(handle, out, x.dtype, shape, format_of(x))
-        with writing(handle, to, to.dtype, format_of(to), x, index) as y:
-            table, *place = _images(y, index)
+        to = target(handle, out, x.dtype, shape, x.format)
+        with writing(handle, to, to.dtype, to.format, x, index) as y:
+            table, index, pixels, step = _images(y, index)
             assign(handle, y, 0)
-            _UNPOOL.write(x, *place, out=table, handle=handle)
+            _UNPOOL.write(x, index, pixels, step, out=table, handle=handle)
         return to.array
 
 
@@ -254,5 +245,5 @@ def max_unpool_backward(grad_output: Any, indices: Any, *, out: Any = None, hand
             "max_unpool_backward", handle, grad_output=grad_output, indices=indices
         )
         return _UNPOOL_BACKWARD.read(
-            *_images(dense(handle, dy, format_of(dy)), index), out=out, handle=handle
+            *_images(dense(handle, dy, dy.format), index), out=out, handle=handle
         )

@@ -17,13 +17,12 @@ from typing import Any
 
 import numpy as np
 
-from cydnn._kernels.arrays import named
 from cydnn._kernels.formula import Formula
 from cydnn._kernels.parts import Part
 from cydnn._kernels.symbols import apply
 from cydnn.ops._elementwise import cos, log, sqrt
-from cydnn.runtime.arguments import check_numbers
-from cydnn.runtime.errors import ArgumentError, ArgumentTypeError
+from cydnn.runtime.arguments import as_number, check_numbers
+from cydnn.runtime.errors import ArgumentError, ArgumentTypeError, named
 from cydnn.runtime.layouts import Ints, as_int, as_shape
 
 
@@ -100,18 +99,13 @@ def _draw(
     out: Any,
     handle: Any,
 ) -> Any:
-    with named(formula.__name__):
-        generator = DEFAULT if generator is None else generator
-        if not isinstance(generator, Generator):
-            raise ArgumentTypeError(
-                f"generator must be an ops.Generator, not {type(generator).__name__}"
-            )
-        index = Part.positions(_shape(settings, size, out))
-        key = generator.seed - (generator.seed >> 63 << 64)
-        dtype = "float32" if dtype is None and out is None else dtype
-        return formula(
-            key, next(generator._calls), index, *settings, dtype=dtype, out=out, handle=handle
-        )
+    generator = DEFAULT if generator is None else generator
+    if not isinstance(generator, Generator):
+        raise ArgumentTypeError(f"generator must be an ops.Generator, not {type(generator).__name__}")
+    index = Part.positions(_shape(settings, size, out))
+    key = generator.seed - (generator.seed >> 63 << 64)  # the same bits, as a signed int
+    dtype = "float32" if dtype is None and out is None else dtype
+    return formula(key, next(generator._calls), index, *settings, dtype=dtype, out=out, handle=handle)
 
 
 def uniform(
@@ -125,8 +119,9 @@ def uniform(
     handle: Any = None,
 ) -> Any:
     """Values from `low` to `high`, in a new array of `size` or in `out`. Rounding can give `high`."""
-    check_numbers("uniform", low=low, high=high)
-    return _draw(_uniform, (low, high), size, dtype, generator, out, handle)
+    with named("uniform"):
+        check_numbers(low=low, high=high)
+        return _draw(_uniform, (low, high), size, dtype, generator, out, handle)
 
 
 def normal(
@@ -140,10 +135,11 @@ def normal(
     handle: Any = None,
 ) -> Any:
     """Normal values with the mean `loc` and the standard deviation `scale`."""
-    check_numbers("normal", loc=loc, scale=scale)
-    if isinstance(scale, numbers.Real) and not float(scale) >= 0:
-        raise ArgumentError(f"normal: scale must be 0 or more, not {scale}")
-    return _draw(_normal, (loc, scale), size, dtype, generator, out, handle)
+    with named("normal"):
+        check_numbers(loc=loc, scale=scale)
+        if isinstance(scale, numbers.Real) and float(scale) < 0:
+            raise ArgumentError(f"scale must be 0 or more, not {scale}")
+        return _draw(_normal, (loc, scale), size, dtype, generator, out, handle)
 
 
 def bernoulli(
@@ -156,6 +152,7 @@ def bernoulli(
     handle: Any = None,
 ) -> Any:
     """1 with the probability `p`, and else 0."""
-    if isinstance(p, numbers.Real) and not 0 <= float(p) <= 1:
-        raise ArgumentError(f"bernoulli: p must be from 0 to 1, not {p}")
-    return _draw(_bernoulli, (p,), size, dtype, generator, out, handle)
+    with named("bernoulli"):
+        if isinstance(p, numbers.Real):
+            as_number(float(p), "p", 0, 1)
+        return _draw(_bernoulli, (p,), size, dtype, generator, out, handle)

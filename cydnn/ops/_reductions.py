@@ -5,7 +5,7 @@ from __future__ import annotations
 import math
 import numbers
 from collections.abc import Callable
-from typing import Any
+from typing import TYPE_CHECKING, Any, Protocol, overload
 
 from cydnn._kernels.formula import Formula, casts_first
 from cydnn._kernels.parts import Part
@@ -13,11 +13,36 @@ from cydnn._kernels.symbols import BOOL, cast, count, lift, place, reduced
 from cydnn.ops._elementwise import abs, exp, isinf, isnan, log, maximum, sqrt, where
 from cydnn.runtime.errors import ArgumentError
 from cydnn.runtime.layouts import as_shape
+from cydnn.typing import DTypeLike, IntsLike, Out
 
 _NOWHERE = (1 << 63) - 1
 
 
-def _reduction(function: Callable[..., Any]) -> Callable[..., Any]:
+if TYPE_CHECKING:
+    from cydnn._kernels.parts import Operand
+    from cydnn._kernels.symbols import Symbol, Value
+    from cydnn.descriptors.handle import Handle
+
+    class Reduction(Protocol):
+        """Inside a formula it takes a symbol, and else an array."""
+
+        @overload
+        def __call__(self, x: Symbol, *, correction: Value = ...) -> Symbol: ...
+        @overload
+        def __call__(
+            self,
+            x: Operand,
+            axis: IntsLike | None = None,
+            *,
+            keepdims: bool = False,
+            dtype: DTypeLike | None = None,
+            out: Part[Out] | Out | None = None,
+            handle: Handle | None = None,
+            correction: Operand = ...,
+        ) -> Out: ...
+
+
+def _reduction(function: Callable[..., Symbol]) -> Reduction:
     """The function of a formula of x and its settings, which takes `axis` second as in NumPy."""
     formula = function if isinstance(function, Formula) else Formula(function)
 

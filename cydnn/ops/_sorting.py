@@ -11,14 +11,14 @@ from typing import Any
 import numpy as np
 
 from cydnn._kernels import packing
-from cydnn._kernels.arrays import begin, named, new, one_axis, sums_type, target
+from cydnn._kernels.arrays import begin, new, sums_type, target
 from cydnn._kernels.copying import assign, dense
 from cydnn._kernels.formula import Formula
 from cydnn._kernels.launcher import Program
 from cydnn._kernels.parts import Part
 from cydnn.ops._elementwise import isnan, lerp, where
-from cydnn.runtime.arguments import as_flag
-from cydnn.runtime.errors import ArgumentError
+from cydnn.runtime.arguments import as_axis, as_flag
+from cydnn.runtime.errors import ArgumentError, named
 from cydnn.runtime.layouts import Layout, as_int
 
 _TILE_BITS = 10  # as in sort.cu
@@ -73,7 +73,7 @@ def _first(
 ) -> tuple[Any, Any]:
     with named(name):
         handle, given, _ = begin(name, handle, x=x, out_=out)
-        axis = one_axis(axis, given.shape)
+        axis = as_axis(axis, "axis", given.shape)
         if count is not None and not 0 <= as_int(count, "k") <= given.shape[axis]:
             raise ArgumentError(f"k must be from 0 to the axis's {given.shape[axis]}, not {count}")
         keys, places = (
@@ -88,14 +88,14 @@ def sort(
     x: Any, axis: int = -1, descending: bool = False, *, out: Any = None, handle: Any = None
 ) -> tuple[Any, Any]:
     """The values in order along an axis, and their former indices. It is stable; NaN is greatest."""
-    return _first("sort", x, None, axis, as_flag("sort: descending", descending), out, handle)
+    return _first("sort", x, None, axis, as_flag(descending, "sort: descending"), out, handle)
 
 
 def topk(
     x: Any, k: int, axis: int = -1, largest: bool = True, *, out: Any = None, handle: Any = None
 ) -> tuple[Any, Any]:
     """The first k of `sort`, from the largest or the smallest. It costs a whole sort."""
-    return _first("topk", x, as_int(k, "topk: k"), axis, as_flag("topk: largest", largest), out, handle)
+    return _first("topk", x, as_int(k, "topk: k"), axis, as_flag(largest, "topk: largest"), out, handle)
 
 
 @Formula
@@ -113,7 +113,7 @@ def percentile(
             raise ArgumentError(f"q must be a number from 0 to 100, not {q!r}")
         if axis is None:
             given, axis = dense(handle, given, "NCHW").reshaped((given.layout.size,)), 0
-        keys, _ = _sorted(handle, given, one_axis(axis, given.shape), False)
+        keys, _ = _sorted(handle, given, as_axis(axis, "axis", given.shape), False)
         if not keys.shape[-1]:
             raise ArgumentError("an empty axis has no percentile")
         place = float(q) / 100 * (keys.shape[-1] - 1)

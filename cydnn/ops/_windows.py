@@ -9,14 +9,15 @@ from functools import cache, reduce
 from operator import and_
 from typing import Any, NamedTuple
 
-from cydnn._kernels.arrays import begin, each_axis, format_of, like, named, target
+from cydnn._kernels.arrays import begin, like, target
 from cydnn._kernels.copying import writing
 from cydnn._kernels.formula import Formula
 from cydnn._kernels.parts import Part
 from cydnn._kernels.symbols import shifted
 from cydnn.ops._elementwise import where
 from cydnn.ops._reductions import sum as total
-from cydnn.runtime.errors import ArgumentError
+from cydnn.runtime.arguments import each_axis
+from cydnn.runtime.errors import ArgumentError, named
 from cydnn.runtime.layouts import Ints, as_ints
 
 
@@ -43,7 +44,7 @@ class Windows(NamedTuple):
             ("padding", padding, 0),
             ("dilation", dilation, 1),
         )
-        settings = [each_axis(name, value, len(sizes), least) for name, value, least in given]
+        settings = [each_axis(value, name, len(sizes), least) for name, value, least in given]
         counts = []
         for size, width, step, pad, gap in zip(sizes, *settings, strict=True):
             room = size + 2 * pad - gap * (width - 1) - 1
@@ -183,7 +184,7 @@ def smooth(input: Any, size: Any, *, out: Any = None, handle: Any = None) -> Any
     with named("smooth"):
         handle, x, _ = begin("smooth", handle, input=input, out_=out)
         rank = len(x.shape[2:])
-        window = each_axis("size", size, rank, 1)
+        window = each_axis(size, "size", rank, 1)
         w = Windows.of(x.shape[2:], window, 1, tuple(n // 2 for n in window), 1)._replace(
             counts=x.shape[2:]
         )
@@ -197,7 +198,7 @@ def smooth(input: Any, size: Any, *, out: Any = None, handle: Any = None) -> Any
             *w.sizes,
         )
         to = like(handle, x) if out is None else target(handle, out, None, x.shape)
-        with writing(handle, to, to.dtype, format_of(to), x) as sums:
+        with writing(handle, to, to.dtype, to.format, x) as sums:
             _for_axes(_smooth, rank, 4)(
                 *operands, axis=tuple(range(2, 2 + rank)), out=sums, handle=handle
             )

@@ -10,10 +10,31 @@ from typing import Self
 class Error(Exception):
     """The base of all cydnn errors."""
 
+    _outermost: str | None = None  # the name that `_within` last put in front
+
     def _within(self, place: str) -> Self:
-        """Put the function or argument that was at fault in front of the message."""
-        self.args = (f"{place}: {self.args[0]}", *self.args[1:])
+        """Put the function, the argument, or "function: argument" that was at fault in front.
+
+        A function that calls a kernel or another function of its own name is named once.
+        """
+        if place != self._outermost:
+            self.args = (f"{place}: {self.args[0]}", *self.args[1:])
+            self._outermost = place.partition(": ")[0]
         return self
+
+
+class named:
+    """A block whose errors are `_within` a place. A hot path uses `try`, which costs nothing."""
+
+    def __init__(self, place: str) -> None:
+        self.place = place
+
+    def __enter__(self) -> None:
+        pass
+
+    def __exit__(self, kind: object, error: BaseException | None, traceback: object) -> None:
+        if isinstance(error, Error):
+            error._within(self.place)
 
 
 class ArgumentError(Error, ValueError):

@@ -14,12 +14,11 @@ from cydnn._calls.companion import Work
 from cydnn._calls.generated import blas_matrices, cusolver
 from cydnn._calls.generated import types as t
 from cydnn._calls.operands import operands, result, spec
-from cydnn._kernels.arrays import named
 from cydnn._kernels.copying import assign
 from cydnn._kernels.parts import Part, Role
 from cydnn.reference import solver as reference
 from cydnn.runtime.arrays import DeviceArray
-from cydnn.runtime.errors import ArgumentError, ArgumentTypeError, RangeError
+from cydnn.runtime.errors import ArgumentError, ArgumentTypeError, RangeError, named
 from cydnn.runtime.layouts import Layout
 from cydnn.solver._common import LETTERS, check_may_wait, fraction, length
 

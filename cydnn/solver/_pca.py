@@ -8,9 +8,9 @@ import numpy as np
 
 from cydnn import blas, ops
 from cydnn._calls.gemm import check_types
-from cydnn._kernels.arrays import begin, named, new
+from cydnn._kernels.arrays import begin, new
 from cydnn.runtime.arrays import DeviceArray
-from cydnn.runtime.errors import ArgumentError
+from cydnn.runtime.errors import ArgumentError, named
 from cydnn.runtime.layouts import as_int
 from cydnn.solver._common import LETTERS, check_may_wait, fraction, length
 

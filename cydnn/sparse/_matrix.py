@@ -12,7 +12,6 @@ from cydnn import ops
 from cydnn._calls.companion import Work
 from cydnn._calls.generated.cusparse import CUSPARSE_STATUS_INSUFFICIENT_RESOURCES
 from cydnn._calls.operands import operands, repacked, spec
-from cydnn._kernels.arrays import named
 from cydnn.runtime.arrays import DeviceArray
 from cydnn.runtime.dtypes import as_dtype, as_element
 from cydnn.runtime.errors import (
@@ -21,6 +20,7 @@ from cydnn.runtime.errors import (
     ArrayIndexError,
     CusparseError,
     OutOfMemoryError,
+    named,
 )
 from cydnn.runtime.layouts import Ints, Layout
 from cydnn.sparse import _dense, _storage

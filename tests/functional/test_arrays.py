@@ -122,7 +122,7 @@ def test_a_wrong_array_is_named_with_its_function(calls):
         ]:
             with pytest.raises(cydnn.Error, match=f"^{name.split(',')[0]}: .*{words}"):
                 call(array, **options)
-    with pytest.raises(cydnn.ArgumentTypeError, match="conv: weight must be an array"):
+    with pytest.raises(cydnn.ArgumentTypeError, match="conv: weight: expected an array"):
         F.conv(x, None)
 
 

@@ -113,7 +113,7 @@ def test_lrn_and_its_gradient_are_pytorchs_for_even_windows_too(
 @pytest.mark.parametrize(
     ("function", "arguments", "words"),
     [
-        (F.softmax, (4,), "softmax: dim must be from -4 to 3"),
+        (F.softmax, (4,), "softmax: dim 4 is out of range for the shape (2, 4, 6, 6)"),
         (F.elu, (-1,), "elu: alpha must be from 0"),
         (F.clipped_relu, ("6",), "ceiling must be a number"),
         (F.max_pool, (7,), "max_pool: the window (7, 7) is larger"),

@@ -7,8 +7,6 @@ from cydnn.runtime.memory cimport View
 import ctypes
 import numbers
 import threading
-from collections.abc import Iterator
-from contextlib import contextmanager
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 from cydnn._calls import marshal
@@ -19,7 +17,7 @@ from cydnn._calls.generated import kinds
 from cydnn._calls.generated import types as t
 from cydnn._calls.manual.handle import as_handle
 from cydnn._calls.resources import Kind, Resource
-from cydnn.runtime.errors import ArgumentError, ArgumentTypeError, Error, StateError
+from cydnn.runtime.errors import ArgumentError, ArgumentTypeError, StateError, named
 from cydnn.runtime.layouts import as_int
 from cydnn.typing import Buffer
 
@@ -56,7 +54,7 @@ def cudnnSetFusedOpsConstParamPackAttribute(constPack: FusedObject, paramLabel: 
                                             param: Resource | int | None) -> None:
     """Set a descriptor, which cuDNN copies; a placeholder; or the batch norm mode. None unsets it."""
     with lock:
-        with _naming("cudnnSetFusedOpsConstParamPackAttribute"):
+        with named("cudnnSetFusedOpsConstParamPackAttribute"):
             label = as_label(paramLabel, t.cudnnFusedOpsConstParamLabel_t)
             wanted, value, address = CONSTANTS[label], None, 0
             if param is not None and isinstance(wanted, Kind):
@@ -78,7 +76,7 @@ def cudnnGetFusedOpsConstParamPackAttribute(constPack: FusedObject, paramLabel: 
     A descriptor is the object that was set; or, as in C, a given `param`, set to the pack's copy.
     """
     with lock:
-        with _naming("cudnnGetFusedOpsConstParamPackAttribute"):
+        with named("cudnnGetFusedOpsConstParamPackAttribute"):
             label = as_label(paramLabel, t.cudnnFusedOpsConstParamLabel_t)
         wanted = CONSTANTS[label]
         if not isinstance(wanted, Kind):
@@ -98,7 +96,7 @@ def cudnnSetFusedOpsVariantParamPackAttribute(varPack: FusedObject, paramLabel: 
     """Set a number, or an array on the device, which the pack keeps alive."""
     cdef View spare
     with lock:
-        with _naming("cudnnSetFusedOpsVariantParamPackAttribute"):
+        with named("cudnnSetFusedOpsVariantParamPackAttribute"):
             label = as_label(paramLabel, t.cudnnFusedOpsVariantParamLabel_t)
             if label in NUMBERS:
                 if not isinstance(ptr, numbers.Real):
@@ -118,7 +116,7 @@ def cudnnSetFusedOpsVariantParamPackAttribute(varPack: FusedObject, paramLabel: 
 def cudnnGetFusedOpsVariantParamPackAttribute(varPack: FusedObject, paramLabel: int) -> Any:
     """A number, or the array that was set."""
     with lock:
-        with _naming("cudnnGetFusedOpsVariantParamPackAttribute"):
+        with named("cudnnGetFusedOpsVariantParamPackAttribute"):
             label = as_label(paramLabel, t.cudnnFusedOpsVariantParamLabel_t)
         cell = ctypes.create_string_buffer(8)
         raw.cudnnGetFusedOpsVariantParamPackAttribute(varPack, label, ctypes.addressof(cell))
@@ -131,7 +129,7 @@ def cudnnGetFusedOpsVariantParamPackAttribute(varPack: FusedObject, paramLabel: 
 def cudnnMakeFusedOpsPlan(handle: Handle, plan: FusedObject, constPack: FusedObject) -> int:
     """Choose the kernel for a pack. Returns workspaceSizeInBytes."""
     with as_handle(handle, "cudnnMakeFusedOpsPlan")._locked(), lock:
-        with _naming("cudnnMakeFusedOpsPlan"):
+        with named("cudnnMakeFusedOpsPlan"):
             if check_pair(plan, constPack) and constPack._kind is kinds.ConstPack:
                 check_pack(constPack)
         plan.workspace_size = raw.cudnnMakeFusedOpsPlan(handle, plan, constPack)
@@ -142,19 +140,11 @@ def cudnnMakeFusedOpsPlan(handle: Handle, plan: FusedObject, constPack: FusedObj
 def cudnnFusedOpsExecute(handle: Handle, plan: FusedObject, varPack: FusedObject) -> None:
     """Run a plan on a pack's arrays, each of which must be as the plan's constant pack said."""
     with as_handle(handle, "cudnnFusedOpsExecute")._locked(), lock:
-        with _naming("cudnnFusedOpsExecute"):
+        with named("cudnnFusedOpsExecute"):
             if check_pair(plan, varPack) and plan.is_set and (
                     plan._kind is kinds.FusedPlan and varPack._kind is kinds.VariantPack):
                 check_arrays(plan, varPack)
         raw.cudnnFusedOpsExecute(handle, plan, varPack)
-
-
-@contextmanager
-def _naming(place: str) -> Iterator[None]:
-    try:
-        yield
-    except Error as error:
-        raise error._within(place) from None
 
 
 cdef object begun(made, ops):
@@ -192,7 +182,7 @@ cdef int check_arrays(plan, pack) except -1:
         promise, tensor = plan.values.get(placeholder), plan.values.get(described_by)
         if tensor is None or not (promise or pack.values.get(label)):
             continue
-        with _naming(repr(label)):
+        with named(repr(label)):
             if not pack.values.get(label):
                 raise StateError(f"is not set, and {placeholder!r} was {promise!r}")
             if type(pack._kept[label]) is not int:
@@ -203,7 +193,7 @@ cdef int check_arrays(plan, pack) except -1:
         workspace = pack.values.get(t.CUDNN_PTR_WORKSPACE) or 0
         size = pack.values.get(t.CUDNN_SCALAR_SIZE_T_WORKSPACE_SIZE_IN_BYTES, 0) if workspace else 0
         check_size("the workspace", size, plan.workspace_size)
-        with _naming("CUDNN_PTR_WORKSPACE"):
+        with named("CUDNN_PTR_WORKSPACE"):
             if type(pack._kept[t.CUDNN_PTR_WORKSPACE]) is not int:
                 check_block(look(pack._kept[t.CUDNN_PTR_WORKSPACE], &spare), size, "its size")
             check_alignment(<void*> <size_t> workspace, 16)

@@ -6,7 +6,7 @@ from cydnn._calls.functions cimport Function
 from cydnn._calls.handles cimport HandleBase
 from cydnn._calls.resources cimport Owner
 from cydnn.runtime.arrays cimport new_array
-from cydnn.runtime.driver cimport CPU, MAX_DEVICES
+from cydnn.runtime.driver cimport CPU, MAX_DEVICES, Aside, begin_aside, end_aside
 from cydnn.runtime.streams cimport Stream
 
 import importlib
@@ -63,14 +63,30 @@ cdef size_t lend(Call call, size_t nbytes) except? 0:
     return <size_t> call.take(buffer, True).data
 
 
+def start_blas(handle: HandleBase) -> None:
+    """Give the handle its cuBLAS handle, in a way that spoils no graph capture that is under way."""
+    cdef HandleBase owner = <HandleBase?> handle
+    cdef int device = owner.queue._ordinal
+    cdef Aside aside
+    if owner.blas is not None:
+        return
+    if device != CPU:
+        aside = begin_aside(device)
+    try:
+        made = BlasHandle(owner.device, sync=False)
+    finally:
+        if device != CPU:
+            end_aside(aside)
+    # By default, the parts of a split sum may be added up in the output's half type.
+    cublasSetMathMode(made, CUBLAS_MATH_DISALLOW_REDUCED_PRECISION_REDUCTION)
+    owner.blas = made
+
+
 cdef BlasHandle companion(Call call, object space):
     """The companion of the call's handle, on its stream and with `space`, an (address, bytes)."""
     cdef HandleBase handle = call.handle
     if handle.blas is None:
-        made = BlasHandle(handle.device, sync=False)
-        # By default, the parts of a split sum may be added up in the output's half type.
-        cublasSetMathMode(made, CUBLAS_MATH_DISALLOW_REDUCED_PRECISION_REDUCTION)
-        handle.blas = made
+        start_blas(handle)
     cdef BlasHandle blas = <BlasHandle> handle.blas
     if blas.queue is not handle.queue:
         blas._modes.pop("workspace", None)

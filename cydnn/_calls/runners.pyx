@@ -5,10 +5,12 @@ cimport cython
 
 from cydnn._calls.call cimport Call, begin
 from cydnn._calls.functions cimport Function
-from cydnn._calls.handles cimport HandleBase
 
 from collections.abc import Sequence
-from typing import NamedTuple, Protocol
+from typing import TYPE_CHECKING, NamedTuple, Protocol
+
+if TYPE_CHECKING:
+    from cydnn import Handle
 
 cdef enum:
     ALIGNMENT = 256  # of each array in a workspace
@@ -24,14 +26,14 @@ class Runner(Protocol):
     def workspace_size(self) -> int:
         """The bytes that `run` needs."""
 
-    def run(self, handle: HandleBase, addresses: Sequence[int], workspace: int) -> None:
+    def run(self, handle: Handle, addresses: Sequence[int], workspace: int) -> None:
         """Enqueue the work. The caller has checked the memory, and holds the handle."""
 
 
 cdef class CompiledRunner:
     """A runner that a kept plan calls with no Python in between."""
 
-    def run(self, handle: HandleBase, addresses: Sequence[int], workspace: int) -> None:
+    def run(self, handle: Handle, addresses: Sequence[int], workspace: int) -> None:
         """Enqueue the work. The caller has checked the memory, and holds the handle."""
         cdef void* tensors[MAX_TENSORS]
         cdef Call call = begin(RUN, (handle,))

@@ -5,13 +5,16 @@ from __future__ import annotations
 import os
 import re
 from collections.abc import Iterable
-from typing import Any, NamedTuple
+from typing import TYPE_CHECKING, NamedTuple
 
 from cydnn._calls.families.blas import loaded_version as cublas_version
 from cydnn.runtime import devices, libraries
 from cydnn.runtime.errors import ArgumentError
 from cydnn.runtime.layouts import Layout
 from cydnn.tuning.ways import Way
+
+if TYPE_CHECKING:
+    from cydnn import Handle
 
 Exclusions = int | str | Iterable[int | str]
 
@@ -52,7 +55,7 @@ ERRATA = (
 _WRONG_IN_3D = range(90800, 91500)
 
 
-def applied(way: Way, handle: Any, operation: str, engine: int) -> Way:
+def applied(way: Way, handle: Handle, operation: str, engine: int) -> Way:
     """The way of an engine, with what the errata and the user's exclusions say of it."""
     variable = as_exclusions(os.environ.get("CYDNN_EXCLUDE", ""), "CYDNN_EXCLUDE")
     for source, excluded in ("the handle", handle._excluded), ("CYDNN_EXCLUDE", variable):
@@ -66,7 +69,7 @@ def applied(way: Way, handle: Any, operation: str, engine: int) -> Way:
     return way
 
 
-def _holds(erratum: Erratum, handle: Any) -> bool:
+def _holds(erratum: Erratum, handle: Handle) -> bool:
     return (
         devices.properties(handle.stream._ordinal).capability == erratum.capability
         and libraries.cudnn_version() in erratum.cudnn
@@ -74,7 +77,7 @@ def _holds(erratum: Erratum, handle: Any) -> bool:
     )
 
 
-def doubted(way: Way, handle: Any, output: Layout) -> Way:
+def doubted(way: Way, handle: Handle, output: Layout) -> Way:
     """A convolution's way, with the note "doubted" if it must earn trust although it is precompiled."""
     is_3d = len(output.shape) == 5 and output.dtype.kind in "fV"
     if is_3d and handle.device != "cpu" and libraries.cudnn_version() in _WRONG_IN_3D:

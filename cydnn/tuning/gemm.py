@@ -5,15 +5,15 @@ from __future__ import annotations
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from functools import partial
-from typing import TYPE_CHECKING, Any, Self
+from typing import TYPE_CHECKING, Self
 
 import numpy as np
 
 from cydnn._calls import gemm
-from cydnn._calls.companion import workspace_size
+from cydnn._calls.companion import start_blas, workspace_size
 from cydnn._calls.families.blas import loaded_version
 from cydnn._calls.generated import types as t
-from cydnn._calls.options import MATH_TYPE
+from cydnn._calls.options import MATH_TYPE, MathTypeLike
 from cydnn._calls.product import ProductRunner
 from cydnn.reference import blas as reference
 from cydnn.runtime.arrays import DeviceArray
@@ -25,6 +25,7 @@ from cydnn.tuning.keys import picked, unusual
 from cydnn.tuning.problems import Problem
 from cydnn.tuning.scratch import Operand, Sample
 from cydnn.tuning.ways import Runner, Terms, Way
+from cydnn.typing import DTypeLike
 
 if TYPE_CHECKING:
     from cydnn import Handle
@@ -70,11 +71,11 @@ class GemmProblem(Problem):
         m: int,
         n: int,
         k: int,
-        dtype: Any = "float32",
+        dtype: DTypeLike = "float32",
         *,
         transpose: str = "NN",
         batch: int = 1,
-        math_type: Any = "default",
+        math_type: MathTypeLike = "default",
     ) -> Self:
         """As for a convolution, float32 may be rounded to TF32 unless `math_type` is "fma"."""
         return cls(
@@ -163,6 +164,7 @@ class GemmProblem(Problem):
 
 def product_runner(handle: Handle, call: gemm.Gemm, choice: Algorithm, terms: Terms) -> Runner:
     """One call of cuBLAS."""
+    start_blas(handle)
     compute_type = call.compute_type(choice.math_type == t.CUDNN_TENSOR_OP_MATH)
     room = workspace_size(handle.stream._ordinal, terms.workspace_limit)
     return ProductRunner(call, room, terms.alpha, terms.beta, compute_type, choice.algo)

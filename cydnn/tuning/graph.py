@@ -6,9 +6,10 @@ from abc import abstractmethod
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field, replace
 from functools import partial
-from typing import Any, Self
+from typing import TYPE_CHECKING, Any, Self, TypeAlias
 
 import numpy as np
+from numpy.typing import ArrayLike
 
 from cydnn._backend import numbering, tensors
 from cydnn._backend.engines import MODES, Configuration, Engine, LoweredGraph
@@ -19,7 +20,7 @@ from cydnn._backend.symbolic import Tensor, tensor_of
 from cydnn._calls.failures import not_supported
 from cydnn._calls.families.common import blend
 from cydnn._calls.generated import types as t
-from cydnn._calls.options import MATH_TYPE
+from cydnn._calls.options import MATH_TYPE, MathTypeLike
 from cydnn.runtime import copies
 from cydnn.runtime.arrays import DeviceArray, array_at
 from cydnn.runtime.errors import ArgumentError, ArgumentTypeError, host_memory
@@ -32,6 +33,11 @@ from cydnn.tuning.problems import Problem
 from cydnn.tuning.scratch import Operand, Sample
 from cydnn.tuning.stepwise.runner import StepwiseRunner
 from cydnn.tuning.ways import REFUSALS, Runner, Terms, Way
+
+if TYPE_CHECKING:
+    from cydnn import Handle
+
+Tensors: TypeAlias = Tensor | Sequence[Tensor | None]
 
 _REFERENCE_ENGINE = Engine(0)
 _STEPWISE = OwnKernel("stepwise")
@@ -54,7 +60,7 @@ class GraphProblem(Problem):
     _kind = "GraphProblem"
 
     @classmethod
-    def of(cls, inputs: Any, outputs: Any, *, math_type: Any = None) -> Self:
+    def of(cls, inputs: Tensors, outputs: Tensors, *, math_type: MathTypeLike | None = None) -> Self:
         """All that computes `outputs` from `inputs`, which are tensors of `cydnn.graph`.
 
         `math_type` is by default that of its convolution.
@@ -122,7 +128,7 @@ class GraphProblem(Problem):
         """The same graph in primitive operations."""
         return replace(self, **numbering.expanded(self._numbered, len(self.operands))._asdict())
 
-    def evaluate(self, *inputs: Any) -> list[Array]:
+    def evaluate(self, *inputs: ArrayLike) -> list[Array]:
         """The outputs in float64, from NumPy arrays, with no rounding between the operations."""
         first_output = len(self.operands) - self.outputs
         given, wanted = [np.shape(x) for x in inputs], [x.shape for x in self.layouts[:first_output]]
@@ -142,11 +148,11 @@ class GraphProblem(Problem):
         outputs = self.evaluate(*(array.to_host() for array in inputs))
         return [Sample((), values, output) for output, values in enumerate(outputs)]
 
-    def lowered(self, handle: Any, alignment: int) -> LoweredGraph:
+    def lowered(self, handle: Handle, alignment: int) -> LoweredGraph:
         """The backend's descriptors."""
         return self._expanded._lowered(handle, alignment)
 
-    def _lowered(self, handle: Any, alignment: int) -> LoweredGraph:
+    def _lowered(self, handle: Handle, alignment: int) -> LoweredGraph:
         rank = max(3, *(len(layout.shape) for layout in self.tensors))
         layouts = [tensors.with_rank(layout, rank) for layout in self.tensors]
         if rank > 3:
@@ -174,7 +180,7 @@ class GraphProblem(Problem):
     def _definition(self, terms: Terms) -> GraphProblem:
         return self._expanded
 
-    def _ways(self, handle: Any, terms: Terms, modes: Sequence[int] = MODES) -> Iterator[Way]:
+    def _ways(self, handle: Handle, terms: Terms, modes: Sequence[int] = MODES) -> Iterator[Way]:
         """The engines, in the heuristics' order."""
         check_unscaled(terms)
         if handle.device == "cpu":
@@ -185,7 +191,9 @@ class GraphProblem(Problem):
             for configuration in graph.suggestions(modes):
                 yield self._engine(graph, configuration, terms)
 
-    def _last_resorts(self, handle: Any, terms: Terms, owner: Problem | None = None) -> Iterator[Way]:
+    def _last_resorts(
+        self, handle: Handle, terms: Terms, owner: Problem | None = None
+    ) -> Iterator[Way]:
         """Every engine with its default knobs, which if it refuses gives cuDNN's reason.
 
         If cuDNN takes the graph and is not trusted with it, the graph's folded form, and our kernel.
@@ -198,7 +206,7 @@ class GraphProblem(Problem):
                     yield way._replace(choice=Rewritten(_FOLDING, way.choice))
             yield self._way(handle, terms, _STEPWISE)
 
-    def _every_engine(self, handle: Any, terms: Terms) -> Iterator[Way]:
+    def _every_engine(self, handle: Handle, terms: Terms) -> Iterator[Way]:
         graph = self.lowered(handle, max(terms.alignment, engines.SAFE_ALIGNMENT))
         for engine in map(Engine, range(graph.engine_count)):
             try:
@@ -207,7 +215,7 @@ class GraphProblem(Problem):
                 way = Way(engine, self.math_type, (), partial(_ReferenceRunner, self), str(error))
             yield way
 
-    def _way(self, handle: Any, terms: Terms, choice: Choice | int) -> Way:
+    def _way(self, handle: Handle, terms: Terms, choice: Choice | int) -> Way:
         """A way that was chosen before."""
         check_unscaled(terms)
         if choice == _STEPWISE:
@@ -270,20 +278,20 @@ class GraphBacked(Problem):
     def _definition(self, terms: Terms) -> GraphProblem:
         return self._graph._expanded
 
-    def _ways(self, handle: Any, terms: Terms) -> Iterator[Way]:
+    def _ways(self, handle: Handle, terms: Terms) -> Iterator[Way]:
         return self._graph._ways(handle, terms)
 
-    def _last_resorts(self, handle: Any, terms: Terms) -> Iterator[Way]:
+    def _last_resorts(self, handle: Handle, terms: Terms) -> Iterator[Way]:
         return self._graph._last_resorts(handle, terms, self)
 
-    def _way(self, handle: Any, terms: Terms, choice: Choice | int) -> Way:
+    def _way(self, handle: Handle, terms: Terms, choice: Choice | int) -> Way:
         return self._graph._way(handle, terms, choice)
 
     def _samples(self, inputs: Sequence[DeviceArray]) -> list[Sample]:
         return self._graph._samples(inputs)
 
 
-def _listed(tensors: Any, what: str) -> list[Tensor]:
+def _listed(tensors: Tensors, what: str) -> list[Tensor]:
     given = tensors if isinstance(tensors, Sequence) else [tensors]
     return [tensor_of(x, f"OperationGraph: {what}") for x in given if x is not None]
 
@@ -317,7 +325,7 @@ class _ReducingRunner:
     def __init__(self, inner: Runner, starts: list[tuple[int, Layout, float]]) -> None:
         self.inner, self.starts, self.workspace_size = inner, starts, inner.workspace_size
 
-    def run(self, handle: Any, addresses: Sequence[int], workspace: int) -> None:
+    def run(self, handle: Handle, addresses: Sequence[int], workspace: int) -> None:
         stream = handle.stream
         for number, layout, identity in self.starts:
             copies.fill(array_at(addresses[number], layout, stream._ordinal), identity, stream)
@@ -330,7 +338,7 @@ class _ReferenceRunner:
     def __init__(self, problem: GraphProblem) -> None:
         self.problem = problem
 
-    def run(self, handle: Any, addresses: Sequence[int], workspace: int) -> None:
+    def run(self, handle: Handle, addresses: Sequence[int], workspace: int) -> None:
         problem = self.problem
         arrays = [x.at(address) for x, address in zip(problem.layouts, addresses, strict=True)]
         with np.errstate(all="ignore"), host_memory():

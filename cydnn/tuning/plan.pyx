@@ -8,9 +8,17 @@ from cydnn._calls.functions cimport Function
 from cydnn._calls.runners cimport MAX_TENSORS
 from cydnn.tuning.kept cimport AT_HANDLE, AT_REST, run
 
-from typing import Any
+from typing import TYPE_CHECKING
 
 from cydnn.runtime.errors import ArgumentError, ArgumentTypeError
+
+if TYPE_CHECKING:
+    from enum import IntEnum
+
+    from cydnn import Candidate, Handle, Problem, Workspace
+    from cydnn.capi import cudnnMathType_t
+    from cydnn.tuning.choices import Choice
+    from cydnn.typing import Array, Buffer
 
 
 @cython.final
@@ -29,7 +37,7 @@ cdef class Plan:
     cdef int inputs
     cdef unsigned long may_be_output  # a bit for each operand
 
-    def __init__(self, handle: Any, problem: Any, candidate: Any) -> None:
+    def __init__(self, handle: Handle, problem: Problem, candidate: Candidate) -> None:
         if not candidate.ok:
             raise ArgumentError(f"{candidate.choice} was refused: {candidate.refusal}")
         self.handle, self.problem, self.candidate = handle, problem, candidate
@@ -42,8 +50,8 @@ cdef class Plan:
             self.may_be_output |= operand.may_be_output << at
         self.what, self.key = (itself, snapshot_of(problem)), candidate.choice
 
-    def __call__(self, *arrays: Any, alpha: float = 1.0, beta: float = 0.0, workspace: Any = None,
-                 handle: Any = None) -> None:
+    def __call__(self, *arrays: Buffer, alpha: float = 1.0, beta: float = 0.0,
+                 workspace: Workspace | Array | None = None, handle: Handle | None = None) -> None:
         """Compute output = alpha * result + beta * output, on `handle` if given."""
         cdef void* tensors[MAX_TENSORS]
         cdef bint in_place
@@ -67,17 +75,17 @@ cdef class Plan:
             (<Snapshot> self.layouts[last]).wanted.dtype == FLOAT64)
 
     @property
-    def choice(self) -> Any:
-        """An `Engine`, or an `Algorithm` with its math type."""
+    def choice(self) -> Choice:
+        """The way that it runs, such as an `Engine`."""
         return self.key
 
     @property
-    def algo(self) -> Any:
+    def algo(self) -> IntEnum | None:
         """The legacy algorithm, or None for an engine."""
         return self.candidate.algo
 
     @property
-    def math_type(self) -> Any:
+    def math_type(self) -> cudnnMathType_t:
         return self.candidate.math_type
 
     @property

@@ -6,7 +6,7 @@ import numbers
 from abc import ABC, abstractmethod
 from collections.abc import Iterator, Sequence
 from functools import cached_property
-from typing import TYPE_CHECKING, ClassVar, TypedDict, Unpack
+from typing import TYPE_CHECKING, ClassVar, TypeAlias, TypedDict, Unpack
 
 from cydnn._calls.manual.handle import as_handle
 from cydnn.runtime.arrays import DeviceArray
@@ -23,6 +23,9 @@ from cydnn.tuning.ways import TOLERANCES, Terms, Way
 
 if TYPE_CHECKING:
     from cydnn import GraphProblem, Handle
+
+
+ChoiceLike: TypeAlias = Choice | Candidate | Plan | int
 
 
 class PlanOptions(TypedDict, total=False):
@@ -77,7 +80,7 @@ class Problem(ABC):
     def plan(
         self,
         handle: Handle,
-        choice: Choice | Candidate | int | None = None,
+        choice: ChoiceLike | None = None,
         *,
         deterministic: bool = False,
         workspace_limit: int | None = None,

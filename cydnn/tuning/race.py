@@ -7,7 +7,7 @@ import statistics
 import time
 from dataclasses import replace
 from functools import partial
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
 from cydnn._calls.failures import not_supported
 from cydnn.runtime import memory
@@ -22,7 +22,7 @@ from cydnn.tuning.timing import Stopwatch, Work, spread
 from cydnn.tuning.ways import REFUSALS, Runner, Terms, Way
 
 if TYPE_CHECKING:
-    from cydnn import Problem
+    from cydnn import Handle, Problem
 
 # Every way is timed in replays of HEAT seconds. The FINALISTS best, if within CLOSE of the first,
 # are timed again in longer replays, taking turns so that a change of clock speed hits all alike.
@@ -36,7 +36,7 @@ LARGE_WORKSPACE = 1 << 30
 
 
 def results_of(
-    handle: Any, problem: Problem, options: Options, time_budget: float | None, refresh: bool
+    handle: Handle, problem: Problem, options: Options, time_budget: float | None, refresh: bool
 ) -> SearchResults:
     """A saved search, or a new one."""
     terms = Terms(deterministic=options.deterministic, workspace_limit=options.workspace_limit)
@@ -59,7 +59,7 @@ def results_of(
     return results
 
 
-def _still_builds(handle: Any, problem: Problem, winner: Candidate, terms: Terms) -> bool:
+def _still_builds(handle: Handle, problem: Problem, winner: Candidate, terms: Terms) -> bool:
     try:
         planner.first_that_runs(handle, problem, winner.choice, terms, lambda runner: None)
     except (*REFUSALS, ArgumentError, ArgumentTypeError):
@@ -70,7 +70,7 @@ def _still_builds(handle: Any, problem: Problem, winner: Candidate, terms: Terms
 class _Race:
     def __init__(
         self,
-        handle: Any,
+        handle: Handle,
         problem: Problem,
         terms: Terms,
         stream: Stream,

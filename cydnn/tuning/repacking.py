@@ -4,12 +4,15 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 from itertools import accumulate
-from typing import Any
+from typing import TYPE_CHECKING
 
 from cydnn.runtime import copies
 from cydnn.runtime.arrays import array_at
 from cydnn.runtime.layouts import ALLOCATION_ALIGNMENT, Layout, round_up
 from cydnn.tuning.ways import Runner
+
+if TYPE_CHECKING:
+    from cydnn import Handle
 
 
 def _aligned(offset: int) -> int:
@@ -33,7 +36,7 @@ class RepackingRunner:
         *self.offsets, self.end = accumulate((_aligned(part.nbytes) for part in packed), initial=0)
         self.workspace_size = ALLOCATION_ALIGNMENT + self.end + inner.workspace_size
 
-    def run(self, handle: Any, addresses: Sequence[int], workspace: int) -> None:
+    def run(self, handle: Handle, addresses: Sequence[int], workspace: int) -> None:
         stream, start = handle.stream, _aligned(workspace)
         staged = [start + offset for offset in self.offsets]
         theirs, ours = (

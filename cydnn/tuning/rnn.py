@@ -7,7 +7,7 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from functools import partial
 from itertools import product
-from typing import Any, Self
+from typing import TYPE_CHECKING, Self, TypeAlias, TypedDict, Unpack
 
 import numpy as np
 
@@ -19,7 +19,7 @@ from cydnn._calls.generated import kinds
 from cydnn._calls.generated import rnn_passes as c
 from cydnn._calls.generated import types as t
 from cydnn._calls.manual.rnn import cudnnBuildRNNDynamic
-from cydnn._calls.options import DATA_TYPE, MATH_TYPE
+from cydnn._calls.options import DATA_TYPE, MATH_TYPE, DataTypeLike, MathTypeLike
 from cydnn.runtime.arrays import DeviceArray, array_at
 from cydnn.runtime.errors import ArgumentError, ArgumentTypeError, NotSupportedError
 from cydnn.runtime.layouts import ALLOCATION_ALIGNMENT, as_int, round_up
@@ -28,10 +28,30 @@ from cydnn.tuning.keys import picked, unusual
 from cydnn.tuning.problems import Problem
 from cydnn.tuning.scratch import Operand, Sample
 from cydnn.tuning.ways import Terms, Way
+from cydnn.typing import RNNAlgorithm, RNNBias, RNNCell, RNNInputMode
+
+if TYPE_CHECKING:
+    from cydnn import Handle
 
 _TOLERANCES = {"float64": 1e-9, "float32": 5e-3, "float16": 2e-2, "bfloat16": 8e-2}
 # A larger problem is checked on two sequences, and in one direction only on their first steps.
 _WHOLE_CHECK_FLOPS, _CHECKED_STEPS = 2e9, 8
+
+
+Algos: TypeAlias = RNNAlgorithm | t.cudnnRNNAlgo_t | Sequence[RNNAlgorithm | t.cudnnRNNAlgo_t]
+
+
+class RNNSettings(TypedDict, total=False):
+    """The keywords of `RNNDescriptor` that a problem takes."""
+
+    bidirectional: bool
+    projection_size: int | None
+    bias: RNNBias | t.cudnnRNNBiasMode_t
+    input_mode: RNNInputMode | t.cudnnRNNInputMode_t
+    clip: tuple[float, float] | None
+    compute_type: DataTypeLike | None
+    math_type: MathTypeLike
+    padded: bool
 
 
 @dataclass(frozen=True)
@@ -57,17 +77,17 @@ class RNNProblem(Problem):
     @classmethod
     def of(
         cls,
-        cell: Any,
+        cell: RNNCell | t.cudnnRNNMode_t,
         input_size: int,
         hidden_size: int,
         batch: int,
         steps: int,
-        dtype: Any = "float32",
+        dtype: DataTypeLike = "float32",
         *,
         layers: int = 1,
         direction: str = "forward",
-        algos: Any = None,
-        **settings: Any,
+        algos: Algos | None = None,
+        **settings: Unpack[RNNSettings],
     ) -> Self:
         """For `batch` sequences of `steps`. The settings are `RNNDescriptor`'s, as `bidirectional`.
 
@@ -85,11 +105,10 @@ class RNNProblem(Problem):
         return cls._on(rnn, x, direction, algos)
 
     @classmethod
-    def _on(cls, rnn: RNN, x: RNNData, direction: str, algos: Any = None) -> Self:
+    def _on(cls, rnn: RNN, x: RNNData, direction: str, algos: Algos | None = None) -> Self:
         """From the contents of descriptors. The RNN's own algorithm plays no part."""
-        if algos is None:
-            algos = list(ALGO.members)
-        members = tuple(map(ALGO.member, algos if isinstance(algos, (list, tuple)) else [algos]))
+        given = list(ALGO.members) if algos is None else algos
+        members = tuple(map(ALGO.member, given if isinstance(given, (list, tuple)) else [given]))
         return cls(direction, rnn._replace(algo=t.CUDNN_RNN_ALGO_STANDARD, built=()), x, members)
 
     def __str__(self) -> str:
@@ -110,11 +129,12 @@ class RNNProblem(Problem):
         return picked(self, "direction rnn x algos")
 
     def _keywords(self) -> Record:
-        rnn = self.rnn
+        rnn, is_wide = self.rnn, self.rnn.data_type == t.CUDNN_DATA_DOUBLE
         rare = {
             "projection_size": (rnn.projection_size, rnn.hidden_size),
             "bias": (BIAS.word(rnn.bias), "double"),
             "math_type": (MATH_TYPE.word(rnn.math_type), "default"),
+            "compute_type": (DATA_TYPE.word(rnn.compute_type), "float64" if is_wide else "float32"),
             "clip": (rnn.clip, None),
             "algos": (tuple(map(ALGO.word, self.algos)), tuple(ALGO.members)),
         }
@@ -156,7 +176,7 @@ class RNNProblem(Problem):
         # Rounding moves some of a ReLU's inputs across 0, which changes their gradients wholly.
         return rounded**0.5 if self.training and rnn.cell == t.CUDNN_RNN_RELU else rounded
 
-    def _ways(self, handle: Any, terms: Terms) -> Iterator[Way]:
+    def _ways(self, handle: Handle, terms: Terms) -> Iterator[Way]:
         """Each algorithm under the problem's own math type, and then under the others it allows."""
         own = self.rnn.math_type
         others = () if own == t.CUDNN_FMA_MATH else (t.CUDNN_TENSOR_OP_MATH, t.CUDNN_FMA_MATH)
@@ -164,7 +184,7 @@ class RNNProblem(Problem):
         for choice in list(choices)[: 1 if handle.device == "cpu" else None]:
             yield self._way(handle, terms, Algorithm(*choice))
 
-    def _way(self, handle: Any, terms: Terms, choice: Choice | int) -> Way:
+    def _way(self, handle: Handle, terms: Terms, choice: Choice | int) -> Way:
         """A way that was chosen before."""
         if not isinstance(choice, Algorithm) or type(choice.algo) is not t.cudnnRNNAlgo_t:
             raise ArgumentTypeError(f"{choice!r} is no way to run an RNN")
@@ -198,7 +218,7 @@ class RNNProblem(Problem):
 class _Runner:
     """Its workspace holds cuDNN's, and for training the reserve, y and dx."""
 
-    def __init__(self, handle: Any, problem: RNNProblem, choice: Algorithm, terms: Terms) -> None:
+    def __init__(self, handle: Handle, problem: RNNProblem, choice: Algorithm, terms: Terms) -> None:
         rnn = problem.rnn._replace(algo=t.cudnnRNNAlgo_t(choice.algo), math_type=choice.math_type)
         x = RNNData.of(*problem.x[:5], 0)
         rnn.check()
@@ -217,7 +237,7 @@ class _Runner:
             self.offsets.append(self.offsets[-1] + round_up(size, ALLOCATION_ALIGNMENT))
         self.workspace_size = self.offsets.pop()
 
-    def run(self, handle: Any, addresses: Sequence[int], workspace: int) -> None:
+    def run(self, handle: Handle, addresses: Sequence[int], workspace: int) -> None:
         (x, w, *rest), size = addresses, self.weights.nbytes
         work, reserve, y, dx = (workspace + offset for offset in self.offsets)
         scratch = self.sizes.workSpaceSize, work, self.sizes.reserveSpaceSize, reserve

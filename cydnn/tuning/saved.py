@@ -79,7 +79,7 @@ def _check_size(size: int) -> None:
 class SearchFile:
     """The searches in a file, as they were when it was opened or last written by us."""
 
-    def __init__(self, path: Any) -> None:
+    def __init__(self, path: str | bytes | os.PathLike[str]) -> None:
         if not isinstance(path, (str, os.PathLike)) or not isinstance(os.fspath(path), str):
             raise ArgumentTypeError(f"the cache must be a path or None, not {type(path).__name__}")
         try:

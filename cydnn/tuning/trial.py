@@ -21,6 +21,9 @@ from cydnn.tuning.stepwise.values import Place, Value, constant, noise
 from cydnn.tuning.ways import TOLERANCES, Runner, Terms
 
 if TYPE_CHECKING:
+    from cydnn import Handle
+
+if TYPE_CHECKING:
     from cydnn.tuning.graph import GraphProblem
 
 GUARD_BYTES = 4096
@@ -36,7 +39,7 @@ _TALLY = Layout.packed(np.float64, (4,))
 
 
 def first_fault(
-    handle: Any, graph: GraphProblem, runner: Runner, terms: Terms, tolerance: float
+    handle: Handle, graph: GraphProblem, runner: Runner, terms: Terms, tolerance: float
 ) -> str | None:
     """What is wrong with the runner's outputs. Each should be the graph's + beta * its old value."""
     scratch_bytes = sum(layout.nbytes for layout in graph.layouts) + runner.workspace_size
@@ -50,7 +53,7 @@ def first_fault(
 
 
 @contextmanager
-def _aside(handle: Any) -> Iterator[Stream]:
+def _aside(handle: Handle) -> Iterator[Stream]:
     """Move the handle to a stream that neither waits for its work nor enters its capture."""
     with handle._locked():
         home, stream = handle.stream, Stream(handle.device)
@@ -91,7 +94,7 @@ class _Guarded:
 
 
 class _Trial:
-    def __init__(self, handle: Any, graph: GraphProblem, terms: Terms, tolerance: float) -> None:
+    def __init__(self, handle: Handle, graph: GraphProblem, terms: Terms, tolerance: float) -> None:
         self.handle, self.graph, self.beta, stream = handle, graph, terms.beta, handle.stream
         # One element may be further off than the norm that a search's check looks at.
         self.tolerance = 2 * max(tolerance, *(TOLERANCES.get(x.dtype.name, 0) for x in graph.tensors))

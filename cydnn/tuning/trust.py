@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Hashable
 from functools import lru_cache
-from typing import Any
+from typing import TYPE_CHECKING
 
 from cydnn._calls.generated import types as t
 from cydnn.runtime import devices, memory
@@ -12,6 +12,9 @@ from cydnn.runtime.errors import NotSupportedError, OutOfMemoryError
 from cydnn.tuning.decisions import LOGGER
 from cydnn.tuning.trial import first_fault
 from cydnn.tuning.ways import Runner, Terms, Way
+
+if TYPE_CHECKING:
+    from cydnn import Handle, Problem
 
 MAX_PROBLEMS, MAX_VERDICTS = 1 << 14, 1 << 10
 _DOUBTS = frozenset({"runtime_compilation", "doubted"})
@@ -31,11 +34,11 @@ def _verdicts(gpu: str, problem: Hashable) -> dict[Hashable, str | None]:
     return {}
 
 
-def _verdicts_on(handle: Any, problem: Hashable) -> dict[Hashable, str | None]:
+def _verdicts_on(handle: Handle, problem: Hashable) -> dict[Hashable, str | None]:
     return _verdicts(devices.properties(handle.stream._ordinal).name, problem)
 
 
-def runner_of(handle: Any, problem: Any, way: Way, terms: Terms) -> Runner:
+def runner_of(handle: Handle, problem: Problem, way: Way, terms: Terms) -> Runner:
     """The way made ready to run, if the terms allow it and its results can be trusted."""
     if _DOUBTS.isdisjoint(way.notes) or memory.is_dry():
         return way.runner(terms)
@@ -63,7 +66,7 @@ def runner_of(handle: Any, problem: Any, way: Way, terms: Terms) -> Runner:
     return runner
 
 
-def has_refused(handle: Any, problem: Hashable) -> bool:
+def has_refused(handle: Handle, problem: Hashable) -> bool:
     """Whether some way that takes the problem has failed its trial, or could not have one."""
     return any(list(_verdicts_on(handle, problem).values()))
 

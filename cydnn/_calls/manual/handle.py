@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, cast
 
 from cydnn._calls import failures
 from cydnn._calls.functions import last_error_text
@@ -17,11 +17,11 @@ if TYPE_CHECKING:
     import cydnn
 
 
-def as_handle(handle: object, function: str) -> HandleBase:
+def as_handle(handle: object, function: str) -> cydnn.Handle:
     """`handle`, if it is one."""
     if not isinstance(handle, HandleBase) or handle._kind is kinds.BlasHandle:
         raise ArgumentTypeError(f"{function}: handle: expected a Handle, not {type(handle).__name__}")
-    return handle
+    return cast("cydnn.Handle", handle)
 
 
 def cudnnCreate() -> cydnn.Handle:

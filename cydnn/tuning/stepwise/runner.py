@@ -3,11 +3,14 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
 from cydnn.tuning.stepwise.stages import Stage
 from cydnn.tuning.stepwise.translation import Translation
 from cydnn.tuning.stepwise.values import Place, Value, constant, load
+
+if TYPE_CHECKING:
+    from cydnn import Handle
 
 if TYPE_CHECKING:
     from cydnn.tuning.graph import GraphProblem
@@ -41,6 +44,6 @@ class StepwiseRunner:
             for slot, value in enumerate(values, len(graph.operands) - graph.outputs)
         ]
 
-    def run(self, handle: Any, addresses: Sequence[int], workspace: int) -> None:
+    def run(self, handle: Handle, addresses: Sequence[int], workspace: int) -> None:
         for stage in self.stages:
             stage.run(handle, [*addresses, workspace])

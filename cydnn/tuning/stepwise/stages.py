@@ -7,7 +7,7 @@ import struct
 from collections.abc import Iterable, Sequence
 from functools import cache
 from pathlib import Path
-from typing import Any, NamedTuple, NoReturn
+from typing import TYPE_CHECKING, Any, NamedTuple, NoReturn
 
 import numpy as np
 
@@ -18,6 +18,9 @@ from cydnn._kernels.packing import THREADS
 from cydnn.reference import pointwise
 from cydnn.runtime.layouts import MAX_RANK, Ints, Layout
 from cydnn.tuning.stepwise.values import Factor, Fold, Place, Value, Window, broadcast_strides
+
+if TYPE_CHECKING:
+    from cydnn import Handle
 
 # With these, the kernel's arguments stay within CUDA's 4 KiB.
 MAX_STEPS, MAX_WINDOWS = 20, 3
@@ -98,7 +101,7 @@ class Stage:
         step_words = 9 + MAX_RANK
         self.words += [0] * (step_words * (MAX_STEPS - len(value.steps)))
 
-    def run(self, handle: Any, addresses: Sequence[int]) -> None:
+    def run(self, handle: Handle, addresses: Sequence[int]) -> None:
         """Launch it. The places' slots count through `addresses`."""
         words = self.words.copy()
         for position, slot in self.slots.items():

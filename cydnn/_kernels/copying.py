@@ -29,7 +29,7 @@ _copy = Formula(lambda source: source, name="copy")
 
 
 @lru_cache(512)
-def _transposition(source: Layout, to: Layout, aligned: bool) -> Program | None:
+def transposition(source: Layout, to: Layout, aligned: bool) -> Program | None:
     """The kernel for a copy between two innermost axes, or None where a formula does as well."""
     if source[:2] != to[:2] or to.overlaps:
         return None
@@ -77,7 +77,7 @@ def _bits(part: Part) -> Part:
 def assign(handle: Any, to: Part, source: Part | float) -> Any:
     """Copy with any conversion and broadcast, and give the array that `to` is part of."""
     if isinstance(source, Part):
-        program = _transposition(source.layout, to.layout, is_aligned(source, to))
+        program = transposition(source.layout, to.layout, is_aligned(source, to))
         if program is not None and apart(to.array, source.array):
             program.run(handle, [source], [to])
             return to.array

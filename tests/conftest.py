@@ -37,6 +37,7 @@ def pytest_runtest_setup(item):
 def _clean_state(monkeypatch):
     monkeypatch.delenv("CYDNN_DEVICE", raising=False)
     monkeypatch.delenv("CYDNN_CACHE", raising=False)
+    monkeypatch.delenv("CYDNN_SEARCH", raising=False)
     yield
     cydnn.set_device(None)
     cydnn.forget_searches()

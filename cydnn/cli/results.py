@@ -105,8 +105,6 @@ class Result:
     def rivals(self) -> dict[str, Row]:
         """The row of each of `RIVALS` that it has."""
         cudnns = [row for row in self.timed if not row.choice._is_ours()]
-        if self.saved and self.won_by_us:
-            cudnns = []  # a cache drops the rows that the winner beats, so the best may be gone
         found = {
             HEURISTIC: [row for row in self.rows if row.heuristic_rank == 0],
             FIND: [] if self.find is None else [self.rows[self.find]],

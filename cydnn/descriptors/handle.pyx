@@ -11,12 +11,13 @@ from cydnn.descriptors.normalization import NormalizationOperations
 from cydnn.descriptors.softmax import SoftmaxOperations
 from cydnn.descriptors.transform import TransformOperations
 from cydnn.runtime import graphs
+from cydnn.runtime.arguments import as_flag
 from cydnn.runtime.errors import ArgumentError
 from cydnn.runtime.graphs import CudaGraph
 from cydnn.runtime.layouts import as_int
 from cydnn.runtime.scopes import contextmanager
 from cydnn.runtime.workspace import Workspace
-from cydnn.tuning import errata
+from cydnn.tuning import errata, planner
 from cydnn.tuning.kept import kept_plans
 from cydnn.typing import DeviceLike, StreamLike
 
@@ -31,15 +32,18 @@ class Handle(HandleBase, ArithmeticOperations, NormalizationOperations, SoftmaxO
     `device` is a GPU's number, or "cpu" for the NumPy reference device. `stream` is any library's
     stream, and by default the legacy default stream, as in C. With `sync=False`, calls are not
     ordered against the other streams that use their arrays. Threads that share a handle take turns.
-    `exclude` names engines of cuDNN that it must never run.
+    `exclude` names engines of cuDNN that it must never run. With `search=True`, each problem is
+    searched at its first call; by default that holds if `CYDNN_SEARCH` is 1.
     """
 
     _excluded: frozenset[tuple[str | None, int]] = frozenset()
+    _searches: bool | None = None
 
     def __init__(self, device: DeviceLike | None = None, stream: StreamLike | None = None, *,
                  sync: bool = True, workspace: Workspace | None = None,
-                 exclude: errata.Exclusions = ()) -> None:
+                 exclude: errata.Exclusions = (), search: bool | None = None) -> None:
         excluded = errata.as_exclusions(exclude, "exclude")
+        self._searches = None if search is None else as_flag(search, "search")
         HandleBase.__init__(self, device, stream, sync=sync, workspace=workspace)
         self._excluded = excluded
 
@@ -56,6 +60,17 @@ class Handle(HandleBase, ArithmeticOperations, NormalizationOperations, SoftmaxO
     def exclude(self, engines: errata.Exclusions) -> None:
         with self._locked():
             self._excluded = errata.as_exclusions(engines, "exclude")
+            self._plans.clear()
+
+    @property
+    def search(self) -> bool:
+        """Whether it searches each problem at its first call, as PyTorch's benchmark mode does."""
+        return planner.variable_asks_for_searches() if self._searches is None else self._searches
+
+    @search.setter
+    def search(self, searches: bool) -> None:
+        with self._locked():
+            self._searches = as_flag(searches, "search")
             self._plans.clear()
 
     def synchronize(self) -> None:

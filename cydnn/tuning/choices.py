@@ -76,6 +76,30 @@ class OwnKernel(NamedTuple):
         return True
 
 
+class Cublas(NamedTuple):
+    """One product by cuBLAS, for a convolution whose window is one pixel."""
+
+    math_type: t.cudnnMathType_t
+
+    def __str__(self) -> str:
+        return "cuBLAS (fma)" if self.math_type == t.CUDNN_FMA_MATH else "cuBLAS"
+
+    def _brief(self) -> str:
+        return "cuBLAS"
+
+    def _record(self) -> Record:
+        return {"cublas": MATH_TYPE.word(self.math_type)}
+
+    def _python(self) -> str:
+        return f"cydnn.Cublas(cydnn.capi.{self.math_type.name})"
+
+    def _is_kept_plan(self) -> bool:
+        return True
+
+    def _is_ours(self) -> bool:
+        return True
+
+
 class Repacked(NamedTuple):
     """A choice that runs on packed copies, for strides that nothing in cuDNN takes."""
 
@@ -150,7 +174,7 @@ class Rewritten(NamedTuple):
         return True
 
 
-Choice = Engine | Algorithm | OwnKernel | Repacked | Unfused | Rewritten
+Choice = Engine | Algorithm | OwnKernel | Cublas | Repacked | Unfused | Rewritten
 
 
 def choice_from(record: Record) -> Choice:
@@ -162,6 +186,8 @@ def choice_from(record: Record) -> Choice:
         return Repacked(str(record["repacked"]), choice_from(inner))
     if "rewrite" in record:
         return Rewritten(str(record["rewrite"]), choice_from(record["choice"]))
+    if "cublas" in record:
+        return Cublas(MATH_TYPE.member(record["cublas"]))
     if "kernel" in record:
         return OwnKernel(str(record["kernel"]), tuple((str(k), whole(n)) for k, n in record["knobs"]))
     if "engine" in record:
@@ -178,14 +204,14 @@ def whole(value: object) -> int:
     return value
 
 
-def as_choice(algo: Any) -> Choice | int:
+def as_choice(algo: object) -> Choice | int:
     """The choice in an `algo` argument. A bare legacy algorithm, with no math type, stays an int."""
     if cause := getattr(algo, "refusal", None) or getattr(algo, "status", None):
         raise ArgumentError(f"algo is a row that was refused: {cause!r}")
     choice = algo if isinstance(algo, Choice) else getattr(algo, "choice", algo)
     if isinstance(choice, int | Choice):
         return choice
-    if hasattr(choice, "mathType"):
+    if hasattr(choice, "algo") and hasattr(choice, "mathType"):
         return Algorithm(choice.algo, choice.mathType)
     if isinstance(choice, np.integer):
         return int(choice)

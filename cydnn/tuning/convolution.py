@@ -1,4 +1,4 @@
-"""A convolution as a value, and the ways to run it: backend engines and legacy algorithms."""
+"""A convolution as a value, and the ways to run it."""
 
 from __future__ import annotations
 
@@ -9,7 +9,8 @@ from contextlib import suppress
 from dataclasses import dataclass, replace
 from enum import IntEnum
 from functools import partial
-from typing import Any, Self
+from itertools import islice
+from typing import TYPE_CHECKING, Any, Self, TypedDict
 
 from cydnn._backend import tensors
 from cydnn._backend.engines import Configuration, Engine, LoweredGraph
@@ -21,20 +22,41 @@ from cydnn._calls.families.filter import Filter
 from cydnn._calls.families.tensor import Tensor, check_shape
 from cydnn._calls.generated import kinds
 from cydnn._calls.generated import types as t
-from cydnn._calls.options import DATA_TYPE, MATH_TYPE
+from cydnn._calls.options import DATA_TYPE, MATH_TYPE, DataTypeLike, FormatLike, MathTypeLike
 from cydnn.runtime.arrays import DeviceArray
 from cydnn.runtime.errors import ArgumentError, ArgumentTypeError, NotSupportedError
-from cydnn.tuning import errata
-from cydnn.tuning.choices import Algorithm, Choice, Record, Repacked
+from cydnn.tuning import defaults, errata, products
+from cydnn.tuning.choices import Algorithm, Choice, Cublas, Record, Repacked, Rewritten
 from cydnn.tuning.decisions import passing_over
 from cydnn.tuning.engines import SAFE_ALIGNMENT, engine_way, forbids, on_copies
 from cydnn.tuning.graph import GraphProblem, Node
 from cydnn.tuning.keys import picked, unusual
 from cydnn.tuning.problems import Problem
+from cydnn.tuning.rewrites.equals import FLIPPING, Equal, equal_of
+from cydnn.tuning.rewrites.mending import mending
+from cydnn.tuning.rewrites.staging import Staged, Staging
 from cydnn.tuning.scratch import Operand, Sample
 from cydnn.tuning.ways import REFUSALS, TOLERANCES, Terms, Way
+from cydnn.typing import ConvolutionMode, IntsLike
 
+if TYPE_CHECKING:
+    from cydnn import Handle
+
+INNER_WAYS = 6  # how many of an equal problem's engines a search tries
 _WHOLE_CHECK_FLOPS = 2e8
+
+
+class ConvolutionSettings(TypedDict, total=False):
+    """The keywords of `ConvolutionProblem.of`, but for the direction."""
+
+    padding: IntsLike
+    stride: IntsLike
+    dilation: IntsLike
+    groups: int
+    mode: ConvolutionMode | t.cudnnConvolutionMode_t
+    compute_type: DataTypeLike | None
+    math_type: MathTypeLike
+    filter_format: FormatLike | None
 
 
 @dataclass(frozen=True)
@@ -63,20 +85,20 @@ class ConvolutionProblem(Problem):
     @classmethod
     def of(
         cls,
-        input: Any,
-        filter: Any,
-        dtype: Any = "float32",
-        format: Any = None,
+        input: IntsLike,
+        filter: IntsLike,
+        dtype: DataTypeLike = "float32",
+        format: FormatLike | None = None,
         *,
         direction: str = "forward",
-        padding: Any = 0,
-        stride: Any = 1,
-        dilation: Any = 1,
+        padding: IntsLike = 0,
+        stride: IntsLike = 1,
+        dilation: IntsLike = 1,
         groups: int = 1,
-        mode: Any = "cross_correlation",
-        compute_type: Any = None,
-        math_type: Any = "default",
-        filter_format: Any = None,
+        mode: ConvolutionMode | t.cudnnConvolutionMode_t = "cross_correlation",
+        compute_type: DataTypeLike | None = None,
+        math_type: MathTypeLike = "default",
+        filter_format: FormatLike | None = None,
     ) -> Self:
         """From the shapes (N, C, spatial) and (K, C / groups, window), with packed tensors."""
         x = Tensor.of(input, dtype, format)
@@ -95,9 +117,10 @@ class ConvolutionProblem(Problem):
         return "float64" if dtype == "float64" else "int32" if "int" in dtype else "float32"
 
     @classmethod
-    def _in_c_order(cls, direction: str, conv: Convolution, *operands: Any) -> Self:
+    def _in_c_order(cls, direction: str, conv: Convolution, *operands: Tensor | Filter) -> Self:
         """From the contents of the two inputs' descriptors, and then the output's."""
-        return cls(direction, conv, **dict(zip(DIRECTIONS[direction].roles, operands, strict=True)))
+        by_role: dict[str, Any] = dict(zip(DIRECTIONS[direction].roles, operands, strict=True))
+        return cls(direction, conv, **by_role)
 
     def __str__(self) -> str:
         def size(values: Sequence[int]) -> str:
@@ -159,23 +182,55 @@ class ConvolutionProblem(Problem):
         half_sums = self.conv.compute_type == t.CUDNN_DATA_HALF
         return 1e-1 if half_sums else TOLERANCES.get(self.layouts[-1].dtype.name, 1e-2)
 
-    def _ways(self, handle: Any, terms: Terms) -> Iterator[Way]:
-        """The engines in the heuristics' order, and then the legacy algorithms."""
+    def _ways(self, handle: Handle, terms: Terms) -> Iterator[Way]:
+        """Those of each source in turn. The reference device has only its legacy algorithm."""
         if terms.alignment < SAFE_ALIGNMENT:
             for way in self._ways(handle, terms.aligned):
                 yield on_copies(way, terms, self.layouts, self.layouts)
             return
-        if handle.device != "cpu" and self.x.lanes == 1:
+        only_legacy = handle.device == "cpu" or self.x.lanes > 1
+        for source in [defaults.LEGACY] if only_legacy else defaults.order(self):
+            yield from self._ways_from(source, handle, terms)
+
+    def _ways_from(self, source: str, handle: Handle, terms: Terms) -> Iterator[Way]:
+        if source == defaults.ENGINES:
             with passing_over("cuDNN's engines", self):
                 graph = self._graph(handle, terms)
                 for configuration in graph.suggestions():
                     yield self._engine(handle, graph, configuration)
-        with passing_over("the legacy algorithms", self, logging.INFO):
-            trials = self._calls.trials(handle, self._descriptors(), terms.workspace_limit)
-            for algo, math_type in trials:
-                yield self._legacy(handle, terms, Algorithm(algo, math_type))
+        elif source == defaults.LEGACY:
+            with passing_over("the legacy algorithms", self, logging.INFO):
+                trials = self._calls.trials(handle, self._descriptors(), terms.workspace_limit)
+                for algo, math_type in trials:
+                    yield self._legacy(handle, terms, Algorithm(algo, math_type))
+        elif source == defaults.CUBLAS:
+            if products.product_of(self):
+                yield products.way(handle, self, terms, products.usual_choice(self))
+        elif equal := equal_of(self, source):
+            staging = self._staging(source, equal)
+            for way in equal.problem._inner_ways(handle, terms, may_nest=source == FLIPPING):
+                yield staging.way(handle, terms, way)
 
-    def _last_resorts(self, handle: Any, terms: Terms) -> Iterator[Way]:
+    def _inner_ways(self, handle: Handle, terms: Terms, may_nest: bool) -> Iterator[Way]:
+        """The likeliest ways of a problem that a rewrite gave."""
+        allowed = defaults.CUBLAS, defaults.ENGINES, *(defaults.favourites(self) if may_nest else ())
+        for source in defaults.order(self):
+            if source in allowed:
+                ways = (way for way in self._ways_from(source, handle, terms) if way.suits(terms))
+                yield from islice(ways, INNER_WAYS)
+
+    def _staging(self, rewrite: str, equal: Equal) -> Staging:
+        places = {role: number for number, role in enumerate(self._calls.roles)}
+        operands = [
+            Staged(places[equal.roles[role]], equal.remaps.get(role))
+            for role in equal.problem._calls.roles
+        ]
+        if not equal.spread:
+            return Staging(rewrite, operands)
+        mended = (0, 1, 2) if self.direction == "forward" else (1, 0, 2)
+        return Staging(rewrite, operands, mending(self, equal.spread), mended)
+
+    def _last_resorts(self, handle: Handle, terms: Terms) -> Iterator[Way]:
         """The same problem on packed copies; and for misaligned arrays, the plainest kernel."""
         for format in ("NHWC", "NCHW") if self.x.lanes == 1 else ():
             packed = self._packed(format)
@@ -185,7 +240,7 @@ class ConvolutionProblem(Problem):
         if terms.alignment < SAFE_ALIGNMENT:
             yield self._legacy(handle, terms, Algorithm(self._calls.algorithms(0), t.CUDNN_FMA_MATH))
 
-    def _way(self, handle: Any, terms: Terms, choice: Choice | int) -> Way:
+    def _way(self, handle: Handle, terms: Terms, choice: Choice | int) -> Way:
         """A way that was chosen before."""
         if isinstance(choice, int):
             self._calls.check_algorithm(choice)
@@ -199,6 +254,14 @@ class ConvolutionProblem(Problem):
             return on_copies(
                 self._way(handle, terms.aligned, choice), terms, self.layouts, self.layouts
             )
+        if isinstance(choice, Rewritten):
+            equal = equal_of(self, choice.rewrite)
+            if equal is None:
+                raise not_supported(f"no rewrite called {choice.rewrite!r} applies")
+            inner = equal.problem._way(handle, terms, choice.choice)
+            return self._staging(choice.rewrite, equal).way(handle, terms, inner)
+        if isinstance(choice, Cublas):
+            return products.way(handle, self, terms, choice)
         if isinstance(choice, Engine):
             graph = self._graph(handle, terms)
             return self._engine(handle, graph, graph.configure(choice))
@@ -207,7 +270,7 @@ class ConvolutionProblem(Problem):
         return self._legacy(handle, terms, choice)
 
     def _found(
-        self, handle: Any, *, workspace_limit: int | None = None, deterministic: bool = False
+        self, handle: Handle, *, workspace_limit: int | None = None, deterministic: bool = False
     ) -> Algorithm | None:
         """The first row of `cudnnFind*` that meets these terms and the problem's math type.
 
@@ -251,7 +314,7 @@ class ConvolutionProblem(Problem):
         shape = (*(len(range(s.start, s.stop, s.step)) for s in written), *self.layouts[-1].shape[2:])
         return Sample(written, self._calls.expected(self.conv._replace(groups=1), a, b, shape))
 
-    def _graph(self, handle: Any, terms: Terms) -> LoweredGraph:
+    def _graph(self, handle: Handle, terms: Terms) -> LoweredGraph:
         if self.x.lanes > 1:
             raise not_supported("vector types run through the legacy call")
         layouts = tensors.in_one_format(self.layouts, self.w.format_name)
@@ -260,7 +323,7 @@ class ConvolutionProblem(Problem):
         wide = self.conv.compute_type == t.CUDNN_DATA_DOUBLE
         return LoweredGraph(handle, [operation.lower(inputs, [output], wide)], len(layouts))
 
-    def _engine(self, handle: Any, graph: LoweredGraph, configuration: Configuration) -> Way:
+    def _engine(self, handle: Handle, graph: LoweredGraph, configuration: Configuration) -> Way:
         way = engine_way(graph, configuration, self.conv.math_type, self.direction)
         return errata.doubted(way, handle, self.layouts[-1])
 
@@ -271,14 +334,14 @@ class ConvolutionProblem(Problem):
     def _packed(self, format: str) -> Self:
         return replace(self, x=self.x.packed(format), w=self.w.packed(format), y=self.y.packed(format))
 
-    def _legacy(self, handle: Any, terms: Terms, choice: Algorithm) -> Way:
+    def _legacy(self, handle: Handle, terms: Terms, choice: Algorithm) -> Way:
         notes = ("nondeterministic",) if choice.algo in self._calls.nondeterministic else ()
         build = partial(_LegacyRunner, handle, self, choice, terms)
         forbidden = forbids(self.conv.math_type, choice.math_type)
         way = Way(choice, choice.math_type, notes, build, forbidden)
         return errata.doubted(way, handle, self.layouts[-1])
 
-    def _descriptors(self, math_type: Any = None) -> tuple[Any, ...]:
+    def _descriptors(self, math_type: t.cudnnMathType_t | None = None) -> tuple[Any, ...]:
         """New descriptors, in the order of the legacy calls."""
         a, b, out = (
             (kinds.Filter if role == "w" else kinds.Tensor).create(getattr(self, role))
@@ -290,7 +353,7 @@ class ConvolutionProblem(Problem):
 
 class _LegacyRunner:
     def __init__(
-        self, handle: Any, problem: ConvolutionProblem, choice: Algorithm, terms: Terms
+        self, handle: Handle, problem: ConvolutionProblem, choice: Algorithm, terms: Terms
     ) -> None:
         self.call, self.algo, self.terms = problem._calls.run, choice.algo, terms
         self.descriptors = problem._descriptors(choice.math_type)
@@ -299,7 +362,7 @@ class _LegacyRunner:
         except NotSupportedError:
             raise not_supported("the algorithm does not take this problem") from None
 
-    def run(self, handle: Any, addresses: Sequence[int], workspace: int) -> None:
+    def run(self, handle: Handle, addresses: Sequence[int], workspace: int) -> None:
         (a_desc, b_desc, conv, out_desc), (a, b, out) = self.descriptors, addresses
         scratch, terms = (workspace, self.workspace_size), self.terms
         self.call(

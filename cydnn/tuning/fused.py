@@ -4,10 +4,10 @@ from __future__ import annotations
 
 import logging
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
-from itertools import chain
-from typing import Any, Self
+from itertools import islice
+from typing import TYPE_CHECKING, Self, Unpack
 
 import numpy as np
 
@@ -23,18 +23,27 @@ from cydnn._calls.families.filter import Filter
 from cydnn._calls.families.tensor import Tensor
 from cydnn._calls.generated import cudnn as c
 from cydnn._calls.generated import kinds
+from cydnn._calls.options import DataTypeLike, FormatLike
+from cydnn._calls.runners import Place, Runner, Steps
+from cydnn._kernels.remapping import Remap
 from cydnn.runtime import copies
 from cydnn.runtime.arrays import DeviceArray, array_at
 from cydnn.runtime.errors import ArgumentTypeError, NotSupportedError
-from cydnn.tuning import engines, errata, planner
-from cydnn.tuning.choices import Algorithm, Choice, Record, Unfused
-from cydnn.tuning.convolution import ConvolutionProblem
+from cydnn.tuning import defaults, engines, errata, planner
+from cydnn.tuning.choices import Algorithm, Choice, Record, Rewritten, Unfused
+from cydnn.tuning.convolution import INNER_WAYS, ConvolutionProblem, ConvolutionSettings
 from cydnn.tuning.decisions import passing_over
-from cydnn.tuning.epilogue import IDENTITY, Epilogue
+from cydnn.tuning.epilogue import IDENTITY, Epilogue, epilogue_runner
 from cydnn.tuning.graph import GraphBacked, GraphProblem, check_unscaled
 from cydnn.tuning.keys import picked, unusual
+from cydnn.tuning.rewrites.equals import equal_of
+from cydnn.tuning.rewrites.staging import Staged, Staging
 from cydnn.tuning.scratch import Operand, Sample
 from cydnn.tuning.ways import Terms, Way
+from cydnn.typing import ActivationMode, IntsLike
+
+if TYPE_CHECKING:
+    from cydnn import Handle
 
 # For each activation with a coefficient, its pointwise mode and the name of that setting.
 _SETTINGS = {
@@ -42,6 +51,7 @@ _SETTINGS = {
     "elu": ("elu", "alpha"),
     "swish": ("swish", "beta"),
 }
+_PREFERRED, _FALLBACKS = MODES
 _LEGACY = c.CUDNN_CONVOLUTION_FWD_ALGO_IMPLICIT_PRECOMP_GEMM
 
 
@@ -57,17 +67,17 @@ class FusedConvolutionProblem(GraphBacked):
     @classmethod
     def of(
         cls,
-        input: Any,
-        filter: Any,
-        dtype: Any = "float32",
-        format: Any = None,
+        input: IntsLike,
+        filter: IntsLike,
+        dtype: DataTypeLike = "float32",
+        format: FormatLike | None = None,
         *,
-        activation: Any = "relu",
+        activation: ActivationMode | c.cudnnActivationMode_t | None = "relu",
         coef: float | None = None,
         residual: bool = False,
         alpha1: float = 1.0,
         alpha2: float = 1.0,
-        **settings: Any,
+        **settings: Unpack[ConvolutionSettings],
     ) -> Self:
         """From the arguments of `ConvolutionProblem.of`, and what follows the convolution.
 
@@ -139,7 +149,7 @@ class FusedConvolutionProblem(GraphBacked):
         between = y.layout.compacted()._replace(dtype=np.promote_types(y.dtype, np.float32))
 
         def step(operation: Operation, *operands: symbolic.Tensor) -> symbolic.Tensor:
-            (result,) = symbolic.apply(operation, *operands)
+            result: symbolic.Tensor = symbolic.apply(operation, *operands)[0]
             return result.set(between.dtype, strides=between.strides)
 
         total = step(Convolve("forward", plain.conv, y.shape, alpha1), x, w)
@@ -154,38 +164,53 @@ class FusedConvolutionProblem(GraphBacked):
         total.layout, total.name = y.layout, y.name
         return GraphProblem.of(inputs, total)
 
-    def _ways(self, handle: Any, terms: Terms) -> Iterator[Way]:
-        """The fused engines that the heuristics prefer, separate kernels, and then the rest."""
+    def _ways(self, handle: Handle, terms: Terms) -> Iterator[Way]:
+        """Those of each source in turn, then the engines that the heuristics pass over."""
         check_unscaled(terms)
-        plain = self.convolution
-        if plain.x.dtype.kind not in "iu":
-            fused, fallbacks = (self._engines(handle, terms, mode) for mode in MODES)
-            # The fused engines for depthwise filters are the general ones, which are slow.
-            unfused, is_depthwise = (
-                self._unfused(handle, terms),
-                plain.conv.groups > 1 and plain.w.shape[1] == 1,
-            )
-            yield from (
-                chain(unfused, fused, fallbacks) if is_depthwise else chain(fused, unfused, fallbacks)
-            )
+        if self.convolution.x.dtype.kind not in "iu":
+            is_plain = handle.device == "cpu" or terms.alignment < engines.SAFE_ALIGNMENT
+            for source in defaults.fused_order(self):
+                if source in (defaults.ENGINES, defaults.UNFUSED) or not is_plain:
+                    yield from self._ways_from(source, handle, terms)
+            yield from self._engines(handle, terms, _FALLBACKS)
         yield self._way(handle, terms, _LEGACY)
 
-    def _engines(self, handle: Any, terms: Terms, mode: int) -> Iterator[Way]:
+    def _ways_from(self, source: str, handle: Handle, terms: Terms) -> Iterator[Way]:
+        if source == defaults.ENGINES:
+            yield from self._engines(handle, terms, _PREFERRED)
+        elif source == defaults.UNFUSED:
+            with passing_over("separate kernels", self, logging.INFO):
+                plain = self.convolution, None, self._plain(terms)
+                best, _ = planner.first_that_runs(handle, *plain, lambda runner: None)
+                yield self._way(handle, terms, Unfused(best.choice))
+        elif rewritten := self._rewritten(source):
+            inner, staging = rewritten
+            ways = (way for way in inner._engines(handle, terms, _PREFERRED) if way.suits(terms))
+            for way in islice(ways, INNER_WAYS):
+                yield staging.way(handle, terms, way)
+
+    def _rewritten(self, rewrite: str) -> tuple[FusedConvolutionProblem, Staging] | None:
+        """After an activation, a NaN that has spread may be hidden, so no rewrite may spread one."""
+        equal = equal_of(self.convolution, rewrite)
+        if equal is None or equal.spread or self.bias.dtype != self.convolution.y.dtype:
+            return None
+        y, remaps = equal.problem.y, equal.remaps
+        bias = Tensor.of((1, y.shape[1], *self.bias.shape[2:]), y.data_type, y.nearest_format)
+        outputs = [remaps["y"]] * (2 if self._adds else 1)
+        every = remaps["x"], remaps["w"], Remap.of(self.bias.layout, bias.layout, {}), *outputs
+        staging = Staging(rewrite, [Staged(*pair) for pair in enumerate(every)])
+        return replace(self, convolution=equal.problem, bias=bias), staging
+
+    def _engines(self, handle: Handle, terms: Terms, mode: int) -> Iterator[Way]:
         if handle.device != "cpu":
             for way in self._graph._ways(handle, terms, [mode]):
                 yield errata.doubted(way, handle, self.layouts[-1])
 
-    def _unfused(self, handle: Any, terms: Terms) -> Iterator[Way]:
-        with passing_over("separate kernels", self, logging.INFO):
-            plain = self.convolution, None, self._plain(terms)
-            best, _ = planner.first_that_runs(handle, *plain, lambda runner: None)
-            yield self._way(handle, terms, Unfused(best.choice))
-
-    def _last_resorts(self, handle: Any, terms: Terms) -> Iterator[Way]:
+    def _last_resorts(self, handle: Handle, terms: Terms) -> Iterator[Way]:
         """None, since the unfused way falls back on those of the convolution."""
         return iter(())
 
-    def _way(self, handle: Any, terms: Terms, choice: Choice | int) -> Way:
+    def _way(self, handle: Handle, terms: Terms, choice: Choice | int) -> Way:
         """A way that was chosen before."""
         check_unscaled(terms)
         plain = self.convolution
@@ -194,15 +219,43 @@ class FusedConvolutionProblem(GraphBacked):
                 raise not_supported("cuDNN's engines are not supported on the reference device")
             return errata.doubted(self._graph._way(handle, terms, choice), handle, self.layouts[-1])
         if isinstance(choice, Unfused):
-            inner = plain._way(handle, self._plain(terms), choice.choice)
-            return inner._replace(choice=choice, build=lambda: _UnfusedRunner(self, inner.build()))
+            return self._unfused(handle, terms, choice)
+        if isinstance(choice, Rewritten):
+            if terms.alignment < engines.SAFE_ALIGNMENT:
+                aligned = self._way(handle, terms.aligned, choice)
+                return engines.on_copies(aligned, terms, self.layouts, self.layouts)
+            rewritten = self._rewritten(choice.rewrite)
+            if rewritten is None:
+                raise not_supported(f"no rewrite called {choice.rewrite!r} applies")
+            return rewritten[1].way(handle, terms, rewritten[0]._way(handle, terms, choice.choice))
         if not isinstance(choice, (int, Algorithm)):
             raise ArgumentTypeError(f"{choice!r} is no way to run a fused convolution")
         way = plain._way(handle, terms.aligned, choice)
+        assert isinstance(way.choice, Algorithm)
         way = way._replace(build=partial(_LegacyRunner, handle, self, way.choice), forbidden=None)
         if terms.alignment < engines.SAFE_ALIGNMENT:
             return engines.on_copies(way, terms, self.layouts, self.layouts)
         return way
+
+    def _unfused(self, handle: Handle, terms: Terms, choice: Unfused) -> Way:
+        """The convolution and then our kernel, or where that does not fit, cuDNN's legacy calls."""
+        y, bias, has_residual = self.layouts[-1], self.bias.layout, bool(self.epilogue.alpha2)
+        fits = y.dense and y.format and bias.dense and bias.dtype == y.dtype and y.dtype.kind in "fV"
+        has_room = not has_residual or terms.workspace_limit is None
+        if not (fits and has_room and terms.alignment >= engines.SAFE_ALIGNMENT):
+            inner = self.convolution._way(handle, self._plain(terms), choice.choice)
+            return inner._replace(choice=choice, build=lambda: _UnfusedRunner(self, inner.build()))
+        inner = self.convolution._way(handle, self._plain(terms)._replace(beta=0.0), choice.choice)
+
+        def build() -> Runner:
+            steps, (x, w, bias, *z, output) = Steps(), [Place(n, 0) for n in range(len(self.operands))]
+            # z may be the output, so the sums cannot go there first.
+            sums, z = (steps.temporary(y.nbytes), z) if has_residual else (output, [])
+            steps.add(inner.build(), x, w, sums)
+            steps.add(epilogue_runner(self.epilogue, y, handle.stream._ordinal), sums, bias, *z, output)
+            return steps
+
+        return inner._replace(choice=choice, build=build)
 
     def _samples(self, inputs: Sequence[DeviceArray]) -> list[Sample]:
         """The convolution's samples, with what follows it."""
@@ -225,17 +278,17 @@ class _Steps:
         self.bias, self.y = map(kinds.Tensor.create, (problem.bias, problem.convolution.y))
         self.rest = None if rest.mode == IDENTITY.mode else kinds.Activation.create(rest)
 
-    def activate(self, handle: Any, y: int) -> None:
+    def activate(self, handle: Handle, y: int) -> None:
         if self.rest is not None:
             c.cudnnActivationForward(handle, self.rest, 1.0, self.y, y, 0.0, self.y, y)
 
 
 class _UnfusedRunner(_Steps):
-    def __init__(self, problem: FusedConvolutionProblem, convolution: Any) -> None:
+    def __init__(self, problem: FusedConvolutionProblem, convolution: Runner) -> None:
         super().__init__(problem, problem.epilogue.activation)
         self.convolution, self.workspace_size = convolution, convolution.workspace_size
 
-    def run(self, handle: Any, addresses: Sequence[int], workspace: int) -> None:
+    def run(self, handle: Handle, addresses: Sequence[int], workspace: int) -> None:
         x, w, bias, *z, y = addresses
         if self.problem.epilogue.alpha2 and z != [y]:
             stream, layout = handle.stream, self.problem.layouts[-1]
@@ -247,7 +300,7 @@ class _UnfusedRunner(_Steps):
 
 
 class _LegacyRunner(_Steps):
-    def __init__(self, handle: Any, problem: FusedConvolutionProblem, choice: Any) -> None:
+    def __init__(self, handle: Handle, problem: FusedConvolutionProblem, choice: Algorithm) -> None:
         activation = problem.epilogue.activation
         fuses = activation.mode in bias_activation.FUSED_MODES
         super().__init__(problem, IDENTITY if fuses else activation)
@@ -261,7 +314,7 @@ class _LegacyRunner(_Steps):
             hint = "; int8 needs NHWC or vectors" if problem.convolution.x.dtype.kind in "iu" else ""
             raise not_supported(f"the algorithm does not take this problem{hint}") from None
 
-    def run(self, handle: Any, addresses: Sequence[int], workspace: int) -> None:
+    def run(self, handle: Handle, addresses: Sequence[int], workspace: int) -> None:
         (x, w, bias, *z, y), (_, alpha1, alpha2) = addresses, self.problem.epilogue
         sums = self.x, x, self.w, w, self.conv, self.algo, workspace, self.workspace_size
         added = alpha2 or 0.0, self.y, (z or [y])[0], self.bias, bias

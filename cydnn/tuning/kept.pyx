@@ -10,10 +10,13 @@ from cydnn._calls.runners cimport execute_any
 from cydnn.runtime.memory cimport View, dense_bytes
 from cydnn.runtime.workspace cimport Workspace
 
-from typing import Any
+from typing import TYPE_CHECKING
 
 from cydnn.runtime.errors import ArgumentTypeError, Error, StateError
 from cydnn.tuning import planner, ways, winners
+
+if TYPE_CHECKING:
+    from cydnn import Candidate, Problem
 
 cdef enum:
     WORKSPACE_ALIGNMENT = 16
@@ -42,7 +45,7 @@ cdef class Attempt:
     cdef void** tensors
     cdef int count
 
-    def __call__(self, runner: Any) -> None:
+    def __call__(self, runner: ways.Runner) -> None:
         if self.call == NULL:
             raise StateError("the call has ended")
         execute(<Call> self.call, runner, runner.workspace_size, self.tensors, self.count)
@@ -94,6 +97,8 @@ cdef Kept first_run(Call call, tuple key, void** tensors, int count):
     cdef HandleBase handle = call.handle
     what, choice, *terms = key
     kept.problem = what[0](*[(<Snapshot> snapshot).value for snapshot in what[1:]])
+    if choice is None:
+        planner.search_if_asked(handle, kept.problem)
     kept.changes, kept.winners = changes[0], winners.lookup(handle, kept.problem)
     attempt.call, attempt.tensors, attempt.count = <void*> call, tensors, count
     try:
@@ -172,7 +177,7 @@ cdef void* workspace_for(Call call, int at, size_t nbytes) except? NULL:
     return address
 
 
-def kept_plans(handle: HandleBase) -> list[tuple[Any, Any]]:
+def kept_plans(handle: HandleBase) -> list[tuple[Problem, Candidate]]:
     """Each kept problem with its `Candidate`, the most recently used last."""
     plans = dict(handle._plans)
     return [(plans[key].problem, plans[key].candidate) for key in by_age(plans)]

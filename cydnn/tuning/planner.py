@@ -3,23 +3,26 @@
 from __future__ import annotations
 
 import logging
+import os
 from collections.abc import Callable, Iterator
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
 from cydnn._calls.failures import not_supported
 from cydnn._calls.manual.handle import as_handle
-from cydnn.runtime.errors import ArgumentError, ArgumentTypeError, Error, OutOfMemoryError
+from cydnn.runtime import memory
+from cydnn.runtime.errors import ArgumentError, ArgumentTypeError, Error, OutOfMemoryError, StateError
 from cydnn.runtime.workspace import as_limit
 from cydnn.tuning import decisions, trust, winners
 from cydnn.tuning.candidates import Candidate, refusals_text
-from cydnn.tuning.choices import as_choice
+from cydnn.tuning.choices import Choice, as_choice
 from cydnn.tuning.ways import REFUSALS, Runner, Terms, Way
 
 if TYPE_CHECKING:
-    from cydnn import Problem
+    from cydnn import Handle, Problem
+    from cydnn.tuning.problems import ChoiceLike
 
 
-def terms_for(handle: Any, deterministic: bool, workspace_limit: int | None) -> Terms:
+def terms_for(handle: Handle, deterministic: bool, workspace_limit: int | None) -> Terms:
     """The terms of aligned arrays. The limit is the handle's workspace's, if that is lower."""
     limits = as_limit(workspace_limit, "workspace_limit"), handle.workspace.limit
     least = min((limit for limit in limits if limit is not None), default=None)
@@ -27,16 +30,43 @@ def terms_for(handle: Any, deterministic: bool, workspace_limit: int | None) -> 
 
 
 def choose(
-    handle: Any, problem: Problem, choice: Any, deterministic: bool, workspace_limit: int | None
+    handle: Handle,
+    problem: Problem,
+    choice: ChoiceLike | None,
+    deterministic: bool,
+    workspace_limit: int | None,
 ) -> Candidate:
     """`choice`, or if that is None, the first way that can be built."""
     terms = terms_for(as_handle(handle, "plan"), deterministic, workspace_limit)
-    choice = None if choice is None else as_choice(choice)
-    return first_that_runs(handle, problem, choice, terms, lambda runner: None)[0]
+    if choice is None:
+        search_if_asked(handle, problem)
+    chosen = None if choice is None else as_choice(choice)
+    return first_that_runs(handle, problem, chosen, terms, lambda runner: None)[0]
+
+
+def variable_asks_for_searches() -> bool:
+    """What `CYDNN_SEARCH` says."""
+    value = os.environ.get("CYDNN_SEARCH") or "0"
+    if value not in ("0", "1"):
+        raise ArgumentError(f"CYDNN_SEARCH must be 0 or 1, not {value!r:.60}")
+    return value == "1"
+
+
+def search_if_asked(handle: Handle, problem: Problem) -> None:
+    """Search a problem that has no winner yet, if the handle wants that and can do it now."""
+    if not handle.search or memory.is_dry() or winners.lookup(handle, problem):
+        return
+    # A capture allows no search, and its scratch arrays may not fit. The default way then serves.
+    with decisions.passing_over("a search", problem, logging.INFO, (*REFUSALS, StateError)):
+        problem.search(handle)
 
 
 def first_that_runs(
-    handle: Any, problem: Problem, choice: Any, terms: Terms, run: Callable[[Runner], None]
+    handle: Handle,
+    problem: Problem,
+    choice: Choice | int | None,
+    terms: Terms,
+    run: Callable[[Runner], None],
 ) -> tuple[Candidate, Runner]:
     """Call `run` with `choice`; or if that is None, with each way until one does not refuse."""
     refused: list[tuple[Way, Error]] = []
@@ -70,7 +100,7 @@ def nothing_runs(problem: Problem, refused: list[tuple[Way, Error]]) -> Error:
     return not_supported(message)
 
 
-def _ways(handle: Any, problem: Problem, choice: Any, terms: Terms) -> Iterator[Way]:
+def _ways(handle: Handle, problem: Problem, choice: Choice | int | None, terms: Terms) -> Iterator[Way]:
     if choice is not None:
         try:
             yield problem._way(handle, terms, choice)

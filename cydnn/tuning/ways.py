@@ -59,13 +59,20 @@ class Way(NamedTuple):
     def deterministic(self) -> bool:
         return "nondeterministic" not in self.notes
 
+    def suits(self, terms: Terms) -> bool:
+        """Whether it may serve, as far as that is known before it is built."""
+        return not self.forbidden and (self.deterministic or not terms.deterministic)
+
     def runner(self, terms: Terms) -> Runner:
         """`build`, if the terms allow it. Its results are not yet trusted."""
         if self.forbidden:
             raise not_supported(self.forbidden)
         if terms.deterministic and not self.deterministic:
             raise not_supported("it is not deterministic")
-        runner, limit = self.build(), terms.workspace_limit
+        try:
+            runner, limit = self.build(), terms.workspace_limit
+        except (errors.CompileError, errors.LibraryError) as error:  # cuDNN may do without these
+            raise not_supported(str(error)) from None
         if limit is not None and runner.workspace_size > limit:
             raise errors.OutOfMemoryError(
                 f"it needs a workspace of {runner.workspace_size} bytes, and may have {limit}"

@@ -6,7 +6,7 @@ import os
 import threading
 import warnings
 from collections.abc import Sequence
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
 from cydnn.runtime import devices
 from cydnn.runtime.errors import CacheError
@@ -14,7 +14,7 @@ from cydnn.tuning.candidates import Candidate
 from cydnn.tuning.saved import Options, SearchFile
 
 if TYPE_CHECKING:
-    from cydnn import Problem
+    from cydnn import Handle, Problem
 
 MAX_PROBLEMS = 1 << 16
 
@@ -35,7 +35,7 @@ def _after_fork() -> None:
 os.register_at_fork(after_in_child=_after_fork)
 
 
-def use_cache(path: Any) -> None:
+def use_cache(path: str | bytes | os.PathLike[str] | None) -> None:
     """Start on the winners saved in a file, and save later searches there. None stops that.
 
     It takes the place of the file that `CYDNN_CACHE` names. A path that cannot be read, or a file
@@ -59,35 +59,36 @@ def _cache() -> SearchFile | None:
         return _file
 
 
-def _gpu(handle: Any) -> str:
+def _gpu(handle: Handle) -> str:
     return devices.properties(handle.stream._ordinal).name
 
 
 def frontier(ranked: Sequence[Candidate]) -> tuple[Candidate, ...]:
-    """The winner, and each slower row that wins under a lower limit or with determinism."""
+    """The winner, each that wins under a lower limit or with determinism, and cuDNN's own best."""
     kept: list[Candidate] = []
     for row in ranked:
+        rivals = [each for each in kept if row.choice._is_ours() or not each.choice._is_ours()]
         if row.ok and not any(
             faster.workspace_size <= row.workspace_size and faster.deterministic >= row.deterministic
-            for faster in kept
+            for faster in rivals
         ):
             kept.append(row)
     return tuple(kept)
 
 
-def lookup(handle: Any, problem: Problem) -> tuple[Candidate, ...]:
+def lookup(handle: Handle, problem: Problem) -> tuple[Candidate, ...]:
     """The frontier of the last search for this problem on this model of GPU."""
     return _found.get((_gpu(handle), problem)) or saved(handle, problem, None)
 
 
-def saved(handle: Any, problem: Problem, options: Options | None) -> tuple[Candidate, ...]:
+def saved(handle: Handle, problem: Problem, options: Options | None) -> tuple[Candidate, ...]:
     """The frontier of a saved search with these options."""
     file = _cache()
     return () if file is None else file.rows(_gpu(handle), problem, options)
 
 
 def record(
-    handle: Any, problem: Problem, ranked: Sequence[Candidate], options: Options | None = None
+    handle: Handle, problem: Problem, ranked: Sequence[Candidate], options: Options | None = None
 ) -> None:
     """Let a search's result take the place of any before it. With its `options`, it is saved too."""
     key, rows, file = (_gpu(handle), problem), frontier(ranked), _cache()

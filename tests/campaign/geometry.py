@@ -11,6 +11,7 @@ from campaign.problems import size_of_terms
 
 MOST_ELEMENTS, MOST_PRODUCTS = 60_000, 8_000_000
 KINDS = ["any"] * 4 + ["grouped", "depthwise", "few channels", "patches", "1x1", "3x3", "one pixel"]
+KINDS += ["depthwise", "few channels"]  # these have the most ways of our own
 # The inputs and the output of each direction.
 ROLES = {"forward": "xwy", "backward_data": "wyx", "backward_filter": "xyw"}
 

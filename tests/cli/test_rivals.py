@@ -8,6 +8,7 @@ import pytest
 import cydnn
 from cydnn.cli.documents import run_from
 from cydnn.cli.reports import html, spreadsheet, terminal
+from cydnn.tuning import winners
 from support.results import candidate, document, ours, problem, varied
 
 ENGINE = cydnn.Engine(62, ((2, 0), (13, 1), (18, 0), (25, 1), (27, 1), (28, 2)))
@@ -60,7 +61,7 @@ def test_nothing_is_said_of_it_where_cudnn_wins():
     assert not any(row["cudnn_best_way"] for row in rows)
 
 
-def test_a_saved_search_claims_no_best_that_it_may_have_dropped():
-    screen, page, rows = reports(document(problem(1, ours(10, KERNEL), candidate(90), saved=True)))
-    assert "own best" not in screen + page
-    assert rows[0]["cudnn_best_way"] == ""
+def test_a_saved_search_keeps_cudnns_best_beside_a_winner_of_ours():
+    rows = [ours(10, KERNEL), ours(20, KERNEL), candidate(90), candidate(95)]
+    kept = winners.frontier([cydnn.Candidate._from_record(row) for row in rows])
+    assert [row.gpu_time for row in kept] == [rows[0]["gpu_time"], rows[2]["gpu_time"]]

@@ -6,10 +6,12 @@ import io
 from collections.abc import Callable, Iterable, Iterator
 from functools import partial
 from importlib import resources
+from typing import cast
 
 from cydnn.cli.readers import table
 from cydnn.cli.values import Fields
 from cydnn.cli.workload import Request
+from cydnn.runtime.layouts import Ints
 
 BATCH = 32
 
@@ -68,16 +70,29 @@ def mobilenet() -> Iterator[Request]:
     yield _layer("head", side, channels, 1280, 1)
 
 
-def _deepbench(kind: str) -> Iterator[Request]:
+def _shipped(name: str) -> Iterable[Request]:
+    data = (resources.files("cydnn.cli") / "data" / f"{name}.csv").read_bytes()
+    return table.requests(io.BytesIO(data), lambda text: None)
+
+
+def _deepbench(kind: str) -> Iterable[Request]:
     """The training shapes of Baidu Research's DeepBench (Apache-2.0)."""
-    with (resources.files("cydnn.cli") / "data" / f"deepbench_{kind}_training.csv").open("rb") as file:
-        yield from table.requests(io.BytesIO(file.read()), lambda text: None)
+    return _shipped(f"deepbench_{kind}_training")
+
+
+def hard() -> Iterator[Request]:
+    """Layers of today's models that cuDNN runs badly. A network's first has no data gradient."""
+    for request in _shipped("hard"):
+        is_first = cast("Ints", request.fields["input"])[1] <= 3
+        direction = "forward+backward_filter" if is_first else "all"
+        yield request._replace(fields={**request.fields, "dtype": "bfloat16", "direction": direction})
 
 
 SUITES: dict[str, Callable[[], Iterable[Request]]] = {
     "resnet50": resnet50,
     "vgg16": vgg16,
     "mobilenet": mobilenet,
+    "hard": hard,
     "deepbench": partial(_deepbench, "conv"),
     "deepbench-rnn": partial(_deepbench, "rnn"),
 }

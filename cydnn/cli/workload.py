@@ -87,7 +87,7 @@ def _variants(request: Request, sweeps: Sweeps) -> Iterator[Fields]:
     for combination in product(*sweeps.values()):
         fields = given | dict(zip(sweeps, combination, strict=True))
         if "direction" in fields:
-            for direction in kind.directions_for(str(fields["direction"])):
-                yield fields | {"direction": direction}
+            for asked in str(fields["direction"]).split("+"):
+                yield from (fields | {"direction": each} for each in kind.directions_for(asked))
         else:
             yield fields

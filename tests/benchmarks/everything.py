@@ -12,6 +12,7 @@ PAGE = HERE.parents[1] / "docs" / "performance.md"
 # Each script's section. Its docstring gives the method.
 TITLES = {
     "resnet50": "ResNet-50 inference",
+    "hard": "Layers that cuDNN runs badly",
     "search_quality": "Search",
     "host_time": "Host time of one call",
     "first_call": "Checking an engine",

@@ -35,9 +35,7 @@ def pytorch_call(problem, x, w, y):
     return partial(torch.ops.aten.convolution_backward, y, x, w, None, *settings, wanted)
 
 
-def compare(problem, handle, stream):
-    """The search's results, and its winner's GPU time over PyTorch's."""
-    results = problem.search(handle, refresh=True)
+def tensors_of(problem):
     tensors = {}
     for role in "xwy":
         layout = getattr(problem, role).layout
@@ -45,6 +43,12 @@ def compare(problem, handle, stream):
         tensor = torch.empty_strided(layout.shape, layout.strides, dtype=dtype, device="cuda")
         tensors[role] = tensor.uniform_(-1, 1)
     torch.cuda.synchronize()
+    return tensors
+
+
+def compare(problem, handle, stream):
+    """The search's results, and its winner's GPU time over PyTorch's."""
+    results, tensors = problem.search(handle, refresh=True), tensors_of(problem)
     *inputs, output = (tensors[name[-1]] for name in problem.operands)
     work = {
         "ours": partial(results.best, *inputs, torch.empty_like(output)),

@@ -39,3 +39,11 @@ def test_deepbench_has_53_rnns():
     entries = collect(SUITES["deepbench-rnn"](), {})
     assert len(entries) == 53
     assert {entry.fields["cell"] for entry in entries} == {"relu", "lstm", "gru"}
+
+
+def test_the_hard_layers_come_in_each_direction_that_training_needs():
+    entries = collect(SUITES["hard"](), {})
+    directions = [entry.problem.direction for entry in entries if entry.name == "ViT patches"]
+    assert directions == ["forward", "backward_filter"]
+    assert (len(entries), {entry.fields["dtype"] for entry in entries}) == (54, {"bfloat16"})
+    assert {entry.count for entry in collect(SUITES["hard"](), {"direction": ["all"]})} == {1}

@@ -2,13 +2,14 @@
 
 from cydnn._calls.resources cimport Resource
 
-from typing import TYPE_CHECKING, Any, Self
+from typing import TYPE_CHECKING, Any, Final, Self
 
 from cydnn._calls.families.activation import MODE, Activation
 from cydnn._calls.generated.activation import (
     cudnnActivationBackward, cudnnActivationForward, cudnnGetActivationDescriptorSwishBeta,
     cudnnSetActivationDescriptorSwishBeta)
 from cydnn._calls.generated.types import cudnnActivationMode_t
+from cydnn.descriptors.contents import from_contents
 from cydnn.descriptors.tensor import TensorDescriptor
 from cydnn.typing import ActivationMode, Buffer
 
@@ -31,6 +32,9 @@ cdef class ActivationDescriptor(Resource):
     ReLUs take NaN for 0. y may be the memory of x, and dx that of dy.
     """
 
+    mode: Final[cudnnActivationMode_t] = from_contents("mode")
+    coef: Final[float] = from_contents("coef")
+
     def __init__(self, mode: ActivationMode | cudnnActivationMode_t = "relu", coef: float | None = None,
                  *, swish_beta: float = 1.0, propagate_nan: bool = True) -> None:
         self._create(Activation.of(mode, coef, swish_beta, propagate_nan))
@@ -40,14 +44,6 @@ cdef class ActivationDescriptor(Resource):
         """Describe another activation."""
         Activation.of(mode, coef, swish_beta, propagate_nan).write(self)
         return self
-
-    @property
-    def mode(self) -> cudnnActivationMode_t:
-        return self.contents.mode
-
-    @property
-    def coef(self) -> float:
-        return self.contents.coef
 
     @property
     def propagate_nan(self) -> bool:

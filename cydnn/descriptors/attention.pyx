@@ -6,7 +6,7 @@ from cydnn._calls.resources cimport Resource
 
 import numbers
 from collections.abc import Sequence
-from typing import TYPE_CHECKING, Any, Literal, Self
+from typing import TYPE_CHECKING, Any, Final, Literal, Self
 
 import numpy as np
 
@@ -18,6 +18,7 @@ from cydnn._calls.generated import kinds
 from cydnn._calls.generated.types import cudnnMathType_t
 from cydnn._calls.manual.handle import as_handle
 from cydnn._calls.options import DATA_TYPE, MATH_TYPE, DataTypeLike, MathTypeLike, as_data_type
+from cydnn.descriptors.contents import from_contents
 from cydnn.descriptors.seq_data import SeqDataDescriptor
 from cydnn.runtime.arrays import DeviceArray, array_at, empty, zeros
 from cydnn.runtime.errors import ArgumentError, ArgumentTypeError, Error, StateError
@@ -57,6 +58,14 @@ cdef class AttnDescriptor(Resource):
     In training, the `DropoutDescriptor`s `attn_dropout` and `post_dropout` act on p, and on the output
     before the residuals. With no heads, the descriptor is not set.
     """
+
+    heads: Final[int] = from_contents("heads")
+    max_batch: Final[int] = from_contents("max_batch")
+    max_beams: Final[int] = from_contents("max_beams")
+    scale: Final[float] = from_contents("scale")
+    bias: Final[bool] = from_contents("bias")
+    dtype: Final[np.dtype[Any]] = from_contents("dtype")
+    math_type: Final[cudnnMathType_t] = from_contents("math_type")
 
     def __init__(self, heads: int | None = None, input_sizes: IntsLike | None = None,
                  projection_sizes: IntsLike | None = None, *, max_length: IntsLike | None = None,
@@ -106,10 +115,6 @@ cdef class AttnDescriptor(Resource):
         return self
 
     @property
-    def heads(self) -> int:
-        return self.contents.heads
-
-    @property
     def input_sizes(self) -> tuple[int, int, int]:
         """The widths of the queries, the keys and the values."""
         attn = self.contents
@@ -127,32 +132,8 @@ cdef class AttnDescriptor(Resource):
         return self.contents.limits[:2]
 
     @property
-    def max_batch(self) -> int:
-        return self.contents.max_batch
-
-    @property
-    def max_beams(self) -> int:
-        return self.contents.max_beams
-
-    @property
-    def scale(self) -> float:
-        return self.contents.scale
-
-    @property
-    def bias(self) -> bool:
-        return self.contents.bias
-
-    @property
-    def dtype(self) -> np.dtype[Any]:
-        return self.contents.dtype
-
-    @property
     def compute_type(self) -> np.dtype[Any]:
         return np.dtype(DATA_TYPE.word(self.contents.compute_type))
-
-    @property
-    def math_type(self) -> cudnnMathType_t:
-        return self.contents.math_type
 
     @property
     def attn_dropout(self) -> DropoutDescriptor | None:

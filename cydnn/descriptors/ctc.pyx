@@ -4,7 +4,7 @@ from cydnn._calls.resources cimport Resource
 
 from collections.abc import Sequence
 from functools import lru_cache
-from typing import TYPE_CHECKING, Any, Self
+from typing import TYPE_CHECKING, Any, Final, Self
 
 import numpy as np
 
@@ -19,6 +19,7 @@ from cydnn._calls.generated.types import (
 from cydnn._calls.manual.handle import as_handle
 from cydnn._calls.options import DATA_TYPE, DataTypeLike, as_data_type
 from cydnn.descriptors.aliasing import same_memory
+from cydnn.descriptors.contents import from_contents
 from cydnn.descriptors.tensor import TensorDescriptor
 from cydnn.runtime.arrays import DeviceArray
 from cydnn.runtime.errors import ArgumentError, Error
@@ -42,6 +43,10 @@ cdef class CTCLossDescriptor(Resource):
     labels that are given on the device.
     """
 
+    normalization: Final[cudnnLossNormalizationMode_t] = from_contents("normalization")
+    gradient_mode: Final[cudnnCTCGradMode_t] = from_contents("gradient_mode")
+    max_label_length: Final[int] = from_contents("max_label_length")
+
     def __init__(self, normalization: CTCNormalization | cudnnLossNormalizationMode_t = "softmax",
                  gradient_mode: CTCGradientMode | cudnnCTCGradMode_t = "zero",
                  max_label_length: int = 255, compute_type: DataTypeLike | None = None) -> None:
@@ -60,18 +65,6 @@ cdef class CTCLossDescriptor(Resource):
         loss.write(self)
         self._follows = compute_type is None
         return self
-
-    @property
-    def normalization(self) -> cudnnLossNormalizationMode_t:
-        return self.contents.normalization
-
-    @property
-    def gradient_mode(self) -> cudnnCTCGradMode_t:
-        return self.contents.gradient_mode
-
-    @property
-    def max_label_length(self) -> int:
-        return self.contents.max_label_length
 
     @property
     def compute_type(self) -> np.dtype[Any] | None:

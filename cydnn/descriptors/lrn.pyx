@@ -2,7 +2,7 @@
 
 from cydnn._calls.resources cimport Resource
 
-from typing import TYPE_CHECKING, Self
+from typing import TYPE_CHECKING, Final, Self
 
 from cydnn._calls.families.lrn import LRN
 from cydnn._calls.generated import kinds
@@ -11,6 +11,7 @@ from cydnn._calls.generated.lrn import (
     cudnnLRNCrossChannelBackward, cudnnLRNCrossChannelForward)
 from cydnn._calls.generated.types import CUDNN_DIVNORM_PRECOMPUTED_MEANS, CUDNN_LRN_CROSS_CHANNEL_DIM1
 from cydnn._calls.manual.handle import as_handle
+from cydnn.descriptors.contents import from_contents
 from cydnn.descriptors.tensor import TensorDescriptor
 from cydnn.typing import Buffer
 
@@ -30,6 +31,11 @@ cdef class LRNDescriptor(Resource):
     The `alpha` and `beta` of the methods are other numbers: they blend the output, as everywhere.
     """
 
+    size: Final[int] = from_contents("size")
+    alpha: Final[float] = from_contents("alpha")
+    beta: Final[float] = from_contents("beta")
+    k: Final[float] = from_contents("k")
+
     def __init__(self, size: int = 5, alpha: float = 1e-4, beta: float = 0.75, k: float = 2.0) -> None:
         self._create(LRN(size, alpha, beta, k))
 
@@ -37,22 +43,6 @@ cdef class LRNDescriptor(Resource):
         """Describe another normalisation."""
         LRN(size, alpha, beta, k).write(self)
         return self
-
-    @property
-    def size(self) -> int:
-        return self.contents.size
-
-    @property
-    def alpha(self) -> float:
-        return self.contents.alpha
-
-    @property
-    def beta(self) -> float:
-        return self.contents.beta
-
-    @property
-    def k(self) -> float:
-        return self.contents.k
 
     def forward(self, handle: Handle, x_desc: TensorDescriptor, x: Buffer, y_desc: TensorDescriptor,
                 y: Buffer, *, alpha: float = 1.0, beta: float = 0.0) -> None:

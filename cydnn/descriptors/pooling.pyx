@@ -2,12 +2,13 @@
 
 from cydnn._calls.resources cimport Resource
 
-from typing import TYPE_CHECKING, Any, Self
+from typing import TYPE_CHECKING, Any, Final, Self
 
 from cydnn._calls.families.pooling import MODE, Pooling
 from cydnn._calls.generated import kinds
 from cydnn._calls.generated.pooling import cudnnPoolingBackward, cudnnPoolingForward
 from cydnn._calls.generated.types import cudnnPoolingMode_t
+from cydnn.descriptors.contents import from_contents
 from cydnn.descriptors.tensor import TensorDescriptor
 from cydnn.typing import Buffer, IntsLike, PoolingMode
 
@@ -29,6 +30,11 @@ cdef class PoolingDescriptor(Resource):
     of them, by default 2. With no `stride`, the windows lie side by side.
     """
 
+    window: Final[tuple[int, ...]] = from_contents("window")
+    padding: Final[tuple[int, ...]] = from_contents("padding")
+    stride: Final[tuple[int, ...]] = from_contents("stride")
+    mode: Final[cudnnPoolingMode_t] = from_contents("mode")
+
     def __init__(self, window: IntsLike = 2, padding: IntsLike = 0, stride: IntsLike | None = None,
                  mode: PoolingMode | cudnnPoolingMode_t = "max", *, propagate_nan: bool = True,
                  ndim: int | None = None) -> None:
@@ -45,22 +51,6 @@ cdef class PoolingDescriptor(Resource):
     def ndim(self) -> int:
         """The number of spatial axes."""
         return len(self.contents.window)
-
-    @property
-    def window(self) -> tuple[int, ...]:
-        return self.contents.window
-
-    @property
-    def padding(self) -> tuple[int, ...]:
-        return self.contents.padding
-
-    @property
-    def stride(self) -> tuple[int, ...]:
-        return self.contents.stride
-
-    @property
-    def mode(self) -> cudnnPoolingMode_t:
-        return self.contents.mode
 
     @property
     def propagate_nan(self) -> bool:

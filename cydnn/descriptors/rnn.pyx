@@ -3,7 +3,7 @@
 from cydnn._calls.resources cimport Resource
 
 from collections.abc import Sequence
-from typing import TYPE_CHECKING, Any, Self, TypeAlias, TypedDict, Unpack
+from typing import TYPE_CHECKING, Any, Final, Self, TypeAlias, TypedDict, Unpack
 
 import numpy as np
 
@@ -14,6 +14,7 @@ from cydnn._calls.generated import kinds
 from cydnn._calls.generated.types import (
     cudnnMathType_t, cudnnRNNAlgo_t, cudnnRNNBiasMode_t, cudnnRNNInputMode_t, cudnnRNNMode_t)
 from cydnn._calls.options import DATA_TYPE, MATH_TYPE, DataTypeLike, MathTypeLike
+from cydnn.descriptors.contents import from_contents
 from cydnn.descriptors.dropout import DropoutDescriptor
 from cydnn.descriptors.rnn_data import RNNDataDescriptor
 from cydnn.descriptors.rnn_space import RNNSpace, space_of
@@ -66,6 +67,16 @@ cdef class RNNDescriptor(Resource):
     With no cell, the descriptor is not set.
     """
 
+    cell: Final[cudnnRNNMode_t] = from_contents("cell")
+    input_size: Final[int] = from_contents("input_size")
+    hidden_size: Final[int] = from_contents("hidden_size")
+    layers: Final[int] = from_contents("layers")
+    bias: Final[cudnnRNNBiasMode_t] = from_contents("bias")
+    input_mode: Final[cudnnRNNInputMode_t] = from_contents("input_mode")
+    dtype: Final[np.dtype[Any]] = from_contents("dtype")
+    math_type: Final[cudnnMathType_t] = from_contents("math_type")
+    algo: Final[cudnnRNNAlgo_t] = from_contents("algo")
+
     def __init__(self, cell: RNNCell | cudnnRNNMode_t | None = None, input_size: int | None = None,
                  hidden_size: int | None = None, layers: int = 1, **options: Unpack[_Options]) -> None:
         self._create()
@@ -102,57 +113,21 @@ cdef class RNNDescriptor(Resource):
         return self
 
     @property
-    def cell(self) -> cudnnRNNMode_t:
-        return self.contents.cell
-
-    @property
     def gates(self) -> tuple[str, ...]:
         """The names of the cell's gates, in the order of its weights."""
         return self.contents.gates
-
-    @property
-    def input_size(self) -> int:
-        return self.contents.input_size
-
-    @property
-    def hidden_size(self) -> int:
-        return self.contents.hidden_size
 
     @property
     def projection_size(self) -> int | None:
         return self.contents.projection_size if self.contents.projects else None
 
     @property
-    def layers(self) -> int:
-        return self.contents.layers
-
-    @property
     def bidirectional(self) -> bool:
         return self.contents.directions == 2
 
     @property
-    def bias(self) -> cudnnRNNBiasMode_t:
-        return self.contents.bias
-
-    @property
-    def input_mode(self) -> cudnnRNNInputMode_t:
-        return self.contents.input_mode
-
-    @property
-    def dtype(self) -> np.dtype[Any]:
-        return self.contents.dtype
-
-    @property
     def compute_type(self) -> np.dtype[Any]:
         return np.dtype(DATA_TYPE.word(self.contents.compute_type))
-
-    @property
-    def math_type(self) -> cudnnMathType_t:
-        return self.contents.math_type
-
-    @property
-    def algo(self) -> cudnnRNNAlgo_t:
-        return self.contents.algo
 
     @property
     def dropout(self) -> DropoutDescriptor | None:

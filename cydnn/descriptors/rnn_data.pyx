@@ -3,7 +3,7 @@
 from cydnn._calls.resources cimport Resource
 
 from collections.abc import Sequence
-from typing import Any, Self
+from typing import Any, Final, Self
 
 import numpy as np
 from numpy.typing import ArrayLike
@@ -11,6 +11,7 @@ from numpy.typing import ArrayLike
 from cydnn._calls.families.rnn_data import ORDER, RNNData
 from cydnn._calls.generated.types import cudnnRNNDataLayout_t
 from cydnn._calls.options import DATA_TYPE, DataTypeLike, as_data_type
+from cydnn.descriptors.contents import from_contents
 from cydnn.runtime.arrays import DeviceArray, allocate_layout
 from cydnn.runtime.errors import ArgumentError, ArgumentTypeError
 from cydnn.runtime.layouts import as_int, as_ints
@@ -28,6 +29,15 @@ cdef class RNNDataDescriptor(Resource):
     `max_length` is by default the longest length. An output's padding is set to `padding_fill`, or
     with None is undefined. With no lengths, the descriptor is not set.
     """
+
+    lengths: Final[tuple[int, ...]] = from_contents("lengths")
+    batch_size: Final[int] = from_contents("batch")
+    max_length: Final[int] = from_contents("steps")
+    vector_size: Final[int] = from_contents("vector_size")
+    dtype: Final[np.dtype[Any]] = from_contents("dtype")
+    layout: Final[cudnnRNNDataLayout_t] = from_contents("order")
+    padding_fill: Final[float | None] = from_contents("fill")
+    nbytes: Final[int] = from_contents("layout.nbytes")
 
     def __init__(self, lengths: IntsLike | None = None, vector_size: int | None = None,
                  dtype: DataTypeLike = "float32",
@@ -51,41 +61,9 @@ cdef class RNNDataDescriptor(Resource):
         return self
 
     @property
-    def lengths(self) -> tuple[int, ...]:
-        return self.contents.lengths
-
-    @property
-    def batch_size(self) -> int:
-        return self.contents.batch
-
-    @property
-    def max_length(self) -> int:
-        return self.contents.steps
-
-    @property
-    def vector_size(self) -> int:
-        return self.contents.vector_size
-
-    @property
-    def dtype(self) -> np.dtype[Any]:
-        return self.contents.dtype
-
-    @property
-    def layout(self) -> cudnnRNNDataLayout_t:
-        return self.contents.order
-
-    @property
-    def padding_fill(self) -> float | None:
-        return self.contents.fill
-
-    @property
     def shape(self) -> tuple[int, ...]:
         """The shape of an array that this describes."""
         return self.contents.layout.shape
-
-    @property
-    def nbytes(self) -> int:
-        return self.contents.layout.nbytes
 
     def _settings(self) -> dict[str, Any]:
         data = self.contents

@@ -11,22 +11,14 @@ import numpy as np
 from cydnn._calls.generated import cudnn as c
 from cydnn._calls.handles import HandleBase
 from cydnn._calls.manual import library
+from cydnn._calls.manual.backend import ITEMS
 from cydnn._calls.resources import Resource
 from cydnn.runtime.errors import BadParamError, CudnnError, NotSupportedError
 
 _TYPES: tuple[tuple[type, int], ...] = (
     (HandleBase, c.CUDNN_TYPE_HANDLE),
     (Resource, c.CUDNN_TYPE_BACKEND_DESCRIPTOR),
-    (c.cudnnDataType_t, c.CUDNN_TYPE_DATA_TYPE),
-    (c.cudnnConvolutionMode_t, c.CUDNN_TYPE_CONVOLUTION_MODE),
-    (c.cudnnBackendHeurMode_t, c.CUDNN_TYPE_HEUR_MODE),
-    (c.cudnnPointwiseMode_t, c.CUDNN_TYPE_POINTWISE_MODE),
-    (c.cudnnReduceTensorOp_t, c.CUDNN_TYPE_REDUCTION_OPERATOR_TYPE),
-    (c.cudnnResampleMode_t, c.CUDNN_TYPE_RESAMPLE_MODE),
-    (c.cudnnPaddingMode_t, c.CUDNN_TYPE_PADDING_MODE),
-    (c.cudnnBackendNormMode_t, c.CUDNN_TYPE_NORM_MODE),
-    (c.cudnnBackendNormFwdPhase_t, c.CUDNN_TYPE_NORM_FWD_PHASE),
-    (c.cudnnFraction_t, c.CUDNN_TYPE_FRACTION),
+    *((item, c_type) for c_type, item in ITEMS.items() if isinstance(item, type)),  # enums and structs
     (np.float32, c.CUDNN_TYPE_FLOAT),
     (float, c.CUDNN_TYPE_DOUBLE),
     (bool, c.CUDNN_TYPE_BOOLEAN),

@@ -26,7 +26,7 @@ if TYPE_CHECKING:
     from cydnn import Handle
 
 # The item of each attribute type: a `struct` format, an enum or a struct. A newer type is an int.
-_ITEMS: dict[int, Any] = {
+ITEMS: dict[int, Any] = {
     t.CUDNN_TYPE_HANDLE: "Q",
     t.CUDNN_TYPE_BACKEND_DESCRIPTOR: "Q",
     t.CUDNN_TYPE_VOID_PTR: "Q",
@@ -110,7 +110,7 @@ def _as_fraction(element: Any) -> tuple[int, ...]:
 
 
 def _array(elements: list[Any], attribute_type: int, room: int) -> Any:
-    item = _ITEMS.get(attribute_type, "i")
+    item = ITEMS.get(attribute_type, "i")
     if attribute_type == t.CUDNN_TYPE_FRACTION:
         data = marshal.pack(tuple(part for e in elements for part in _as_fraction(e)), "q")
     else:
@@ -154,7 +154,7 @@ def cudnnBackendSetAttribute(
     )
     if elements and descriptor._given is not None:
         descriptor._given.add(int(attributeName))
-    if _ITEMS.get(kind) == "Q":
+    if ITEMS.get(kind) == "Q":
         descriptor._hold(marshal.as_member(t.cudnnBackendAttributeName_t, attributeName), elements)
 
 
@@ -189,7 +189,7 @@ def cudnnBackendGetAttribute(
             element._hold("source", descriptor)
             element._given = None
         return elements[:found]
-    item = _ITEMS.get(kind, "i")
+    item = ITEMS.get(kind, "i")
     values = marshal.unpack(data.raw[: min(found, count) * marshal.item_size(item)], item)
     kept = (descriptor._kept or {}).get(attributeName) if item == "Q" else None
     return kept[: len(values)] if kept else values

@@ -12,7 +12,7 @@ import numpy as np
 from cydnn._backend.operations import POINTWISE, Matmul, Operation, Pointwise
 from cydnn._calls.options import as_data_type
 from cydnn.runtime.dtypes import as_dtype, as_element
-from cydnn.runtime.errors import ArgumentError, ArgumentTypeError, Error
+from cydnn.runtime.errors import ArgumentError, ArgumentTypeError, named
 from cydnn.runtime.launch import locate
 from cydnn.runtime.layouts import Ints, Layout, as_format, as_ints, as_shape
 
@@ -61,10 +61,8 @@ class Tensor:
     @classmethod
     def like(cls, source: Any, name: str | None = None) -> Tensor:
         """An input laid out as any library's array, or as a tensor or filter descriptor."""
-        try:
+        with named("Tensor.like"):
             layout = getattr(getattr(source, "contents", None), "layout", None) or locate(source)[1]
-        except Error as error:
-            raise error._within("Tensor.like") from None
         return cls(layout.shape, layout.dtype, strides=layout.strides, name=name)
 
     def set(
@@ -171,14 +169,12 @@ def apply(operation: Operation, *inputs: Tensor | float | None) -> list[Any]:
     model = max((x for x in models if isinstance(x, Tensor)), key=_weight)
     # What is computed from truth values alone is a number, which a bool would cut to 0 or 1.
     dtype = np.dtype(np.float32) if model.dtype.kind == "b" else model.dtype
-    try:
+    with named(str(operation)):
         likely = [
             shape and Layout.packed(dtype, shape, _format(model, len(shape)))
             for shape in operation.shapes(*shapes)
         ]
         results = operation.layouts(likely, *layouts)
-    except Error as error:
-        raise error._within(str(operation)) from None
     step = Step(operation, inputs)
     step.outputs = [layout and Tensor._of(layout) for layout in results]
     for position, result in enumerate(step.outputs):

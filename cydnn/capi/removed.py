@@ -11,7 +11,7 @@ from cydnn._calls.families.common import check_member
 from cydnn._calls.families.convolve import BACKWARD_DATA, BACKWARD_FILTER, FORWARD, Direction
 from cydnn._calls.generated import types as t
 from cydnn._calls.marshal import CEnum
-from cydnn.runtime.errors import ArgumentTypeError, Error, NotSupportedError
+from cydnn.runtime.errors import ArgumentTypeError, NotSupportedError, named
 from cydnn.runtime.layouts import as_int
 from cydnn.runtime.workspace import as_limit
 
@@ -92,7 +92,7 @@ def cudnnGetConvolutionBackwardFilterAlgorithm(
 
 
 def _first(direction: Direction, query: tuple[Any, ...], preference: int, given_limit: int) -> int:
-    try:
+    with named(direction.heuristic.__name__.removesuffix("_v7")):
         if isinstance(preference, CEnum) and not isinstance(preference, _PREFERENCES[direction]):
             raise ArgumentTypeError(f"preference: {preference!r} is another direction's")
         check_member("preference", as_int(preference, "preference"), _PREFERENCES[direction])
@@ -106,8 +106,6 @@ def _first(direction: Direction, query: tuple[Any, ...], preference: int, given_
                     return algo
         within = "" if limit is None else f" with at most {limit} bytes of workspace"
         raise not_supported(f"no algorithm takes this problem{within}")
-    except Error as error:
-        raise error._within(direction.heuristic.__name__.removesuffix("_v7")) from None
 
 
 _SET_RNN, _GET_RNN = "cudnnSetRNNDescriptor_v8", "cudnnGetRNNDescriptor_v8"

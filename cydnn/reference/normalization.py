@@ -12,6 +12,8 @@ from typing import Any
 
 import numpy as np
 
+from cydnn.reference import norms
+
 Array = np.ndarray[Any, Any]
 
 
@@ -50,11 +52,7 @@ def backward(
 ) -> tuple[Array, Array, Array]:
     """The gradients of sum(y * dy) by x, the scale and the bias, from `training`'s statistics."""
     x, dy, scale, mean, inverse_deviation = _wide(x, dy, scale, mean, inverse_deviation)
-    axes, count = _averaged(scale.shape), x.size // scale.size
-    normalised = (x - mean) * inverse_deviation
-    dscale, dbias = (dy * normalised).sum(axes, keepdims=True), dy.sum(axes, keepdims=True)
-    dx = scale * inverse_deviation * (dy - (dbias + normalised * dscale) / count)
-    return dx, dscale, dbias
+    return norms.backward(dy, x, scale, mean, inverse_deviation, _averaged(scale.shape))
 
 
 def _averaged(shape: tuple[int, ...]) -> tuple[int, ...]:

@@ -16,7 +16,6 @@ from cydnn._calls.families.tensor import MAX_ELEMENTS
 from cydnn._calls.generated import types as t
 from cydnn._calls.manual.attention import cudnnGetMultiHeadAttnBuffers
 from cydnn.reference import attention as reference
-from cydnn.reference import dropout as reference_dropout
 from cydnn.runtime.errors import ArgumentError
 from cydnn.runtime.layouts import Ints
 
@@ -152,23 +151,17 @@ class View(NamedTuple):
     kv_lengths: Any
 
 
-def _factors(descriptor: Any, seed: int, shape: Ints) -> Any:
-    """What a dropout multiplies by."""
-    probability = dropout.probability_of(descriptor)
-    keep = reference_dropout.draw(np.random.default_rng(seed), shape, probability)
-    return reference_dropout.apply(np.ones(shape), keep, probability)
-
-
 def _evaluate(
     descriptor: Any, view: View, inputs: tuple[Array, ...], weights: Array, seeds: Any
 ) -> tuple[reference.Attention, Any]:
     """The forward pass, and the factors of its output's dropout. With no seeds, it is inference."""
     attn, (q, k, v) = descriptor.contents, inputs
     mask = reference.visible(view.q_lengths, view.kv_lengths, view.low, view.high, len(k))
-    inner = outer = 1.0
+    inner = outer = np.ones(())
     if seeds is not None:
         shapes = (*mask.shape, attn.heads), (*q.shape[:3], attn.output_size)
-        inner, outer = map(_factors, dropouts_of(descriptor), seeds, shapes)
+        generators = map(np.random.default_rng, seeds)
+        inner, outer = map(dropout.factors, dropouts_of(descriptor), generators, shapes)
     named = weights_in(attn, weights)
     return reference.Attention(q, k, v, named, attn.heads, attn.scale, mask, inner), outer
 

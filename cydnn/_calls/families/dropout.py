@@ -15,7 +15,7 @@ from cydnn._calls.resources import Resource
 from cydnn.reference import dropout as reference
 from cydnn.runtime.errors import ArgumentError
 from cydnn.runtime.launch import locate
-from cydnn.runtime.layouts import Layout
+from cydnn.runtime.layouts import Ints, Layout
 
 # On the reference device, the states begin with the seed and the count of draws so far.
 _COUNTERS = Layout.packed(np.uint64, (2,))
@@ -118,6 +118,12 @@ def next_generator(descriptor: Any) -> np.random.Generator:
     counters = _COUNTERS.at(states if type(states) is int else locate(states)[0])
     counters[1] += 1
     return np.random.default_rng(counters.tolist())
+
+
+def factors(descriptor: Any, generator: np.random.Generator, shape: Ints) -> Array:
+    """What a dropout that another descriptor holds multiplies by."""
+    probability = probability_of(descriptor)
+    return reference.apply(np.ones(()), reference.draw(generator, shape, probability), probability)
 
 
 def forward(descriptor: Any, x: Array, y: Array, reserve: Array) -> None:

@@ -14,7 +14,6 @@ from cydnn._calls.families.rnn_data import ORDER, RNNData
 from cydnn._calls.families.tensor import Tensor
 from cydnn._calls.generated import rnn_passes as c
 from cydnn._calls.generated import types as t
-from cydnn.reference import dropout as reference_dropout
 from cydnn.reference import rnn as reference
 from cydnn.runtime.errors import ArgumentError
 from cydnn.runtime.layouts import Layout
@@ -164,15 +163,10 @@ def expected(
 
 
 def _masks(rnn_desc: Any, data: RNNData, seed: int) -> list[Array]:
-    rnn, probability = rnn_desc.contents, dropout.probability_of(dropout_of(rnn_desc))
+    rnn, between, generator = rnn_desc.contents, dropout_of(rnn_desc), np.random.default_rng(seed)
     shape = data.steps, data.batch, rnn.output(data).vector_size
-    generator = np.random.default_rng(seed)
-    return [
-        reference_dropout.apply(
-            np.ones(()), reference_dropout.draw(generator, shape, probability), probability
-        )
-        for _ in range(rnn.layers - 1 if probability else 0)
-    ]
+    count = rnn.layers - 1 if dropout.probability_of(between) else 0
+    return [dropout.factors(between, generator, shape) for _ in range(count)]
 
 
 def forward(

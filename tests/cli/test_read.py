@@ -36,6 +36,11 @@ def test_the_kind_is_told_from_the_content_in_any_encoding(content, encoding, pa
     assert listed(pack(data)).pick("input") == [[8, 3, 32, 40]]
 
 
+@pytest.mark.parametrize("count", [1, 2, 4, 100])
+def test_a_log_that_starts_with_nuls_is_not_taken_for_utf16(count):
+    assert listed(b"\0" * count + COMMAND).pick("input") == [[8, 3, 32, 40]]
+
+
 def test_gzip_members_are_joined():
     assert listed(gzip.compress(COMMAND) * 3).pick("count") == [3]
 

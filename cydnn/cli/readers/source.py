@@ -5,6 +5,7 @@ from __future__ import annotations
 import codecs
 import gzip
 import io
+import json
 import zlib
 from collections import deque
 from collections.abc import Iterator
@@ -22,12 +23,6 @@ MAX_LINE = MiB
 MAX_LINES = 1_000_000  # of the kinds that are read whole
 
 _CUT_OFF = "the gzip data is cut off"
-_MARKS = {
-    codecs.BOM_UTF32_LE: "utf-32",
-    codecs.BOM_UTF32_BE: "utf-32",
-    codecs.BOM_UTF16_LE: "utf-16",
-    codecs.BOM_UTF16_BE: "utf-16",
-}
 
 
 class _Chunks(io.RawIOBase):
@@ -111,11 +106,10 @@ class Source:
 
 def _in_utf8(chunks: Iterator[bytes]) -> Iterator[bytes]:
     first = next(chunks, b"")
-    encoding = next((name for mark, name in _MARKS.items() if first.startswith(mark)), None)
-    for name, high, low in ("utf-16-le", 1, 0), ("utf-16-be", 0, 1):  # ASCII with no mark before it
-        if len(first) >= 8 and not any(first[high:8:2]) and all(first[low:8:2]):
-            encoding = name
-    if encoding is None:
+    encoding = json.detect_encoding(first)  # by a byte order mark, or else by where the NULs are
+    # With no mark, only ASCII in UTF-16 is believed, since a log in UTF-8 may start with stray NULs.
+    is_unmarked_utf16 = encoding.startswith("utf-16-") and first[:8].count(0) == 4
+    if encoding not in ("utf-16", "utf-32") and not is_unmarked_utf16:
         return chain([first.removeprefix(codecs.BOM_UTF8)], chunks)
     return (text.encode() for text in codecs.iterdecode(chain([first], chunks), encoding, "replace"))
 

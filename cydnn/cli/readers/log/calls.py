@@ -7,14 +7,16 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
+import numpy as np
+
 from cydnn._calls.families.convolution import MODE
 from cydnn._calls.families.rnn import BIAS, CELL
 from cydnn._calls.generated import types as t
 from cydnn._calls.options import DATA_TYPE, FORMAT, MATH_TYPE, Option
 from cydnn.cli.kinds import KINDS
-from cydnn.cli.values import Fields
+from cydnn.cli.values import Fields, padded
 from cydnn.runtime.errors import Error
-from cydnn.runtime.layouts import Ints, packed_strides
+from cydnn.runtime.layouts import Ints, Layout, packed_strides
 
 INDENT = 4
 BACKEND, RNN = "cudnnBackendExecute", "cudnnRNNForward"
@@ -128,14 +130,8 @@ def formats_of(shape: Ints, strides: Ints) -> list[str]:
     """The packed formats that have these strides. The stride of an axis of size 1 says nothing."""
     if len(shape) != len(strides) or len(shape) < 3:
         return []
-    return [
-        format
-        for format in ("NCHW", "NHWC")
-        if all(
-            n == 1 or a == b
-            for n, a, b in zip(shape, strides, packed_strides(shape, format), strict=True)
-        )
-    ]
+    layout = Layout(np.dtype("uint8"), shape, strides)
+    return [format for format in ("NCHW", "NHWC") if layout.is_packed(format)]
 
 
 class _Operand(NamedTuple):
@@ -191,13 +187,9 @@ def _convolution(call: Section, fused: bool) -> Call:
 
     stored = [operand for operand in (x, w, y) if not operand.virtual] or [w]
     dtype, (format, filter_format) = stored[0].dtype, _formats(x, w, y)
-    padding = tuple(map(min, before, after))
-    # Growing the input by the odd padding keeps the output's size, and so the work.
-    sizes = [n + abs(p - q) for n, p, q in zip(x.shape[2:], before, after, strict=True)]
     fields: Fields = {
-        "input": (*x.shape[:2], *sizes),
+        **padded(x.shape, before, after, lambda warning: None),  # `notes` has its own
         "filter": w.shape,
-        "padding": padding,
         "stride": stride,
         "dilation": dilation,
         "groups": groups,

@@ -3,7 +3,17 @@
 from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
-from typing import TYPE_CHECKING, Any, Literal, Protocol, SupportsIndex, TypeAlias, TypeVar
+from typing import (
+    TYPE_CHECKING,
+    Any,
+    Generic,
+    Literal,
+    Protocol,
+    SupportsIndex,
+    TypeAlias,
+    TypedDict,
+    TypeVar,
+)
 
 import numpy.typing
 
@@ -102,14 +112,25 @@ SoftmaxMode: TypeAlias = Literal["channel", "instance"]
 TensorFormat: TypeAlias = Literal["NCHW", "NHWC", "NCHW_VECT_C", "NCDHW", "NDHWC"]
 TensorOp: TypeAlias = Literal["add", "mul", "min", "max", "sqrt", "not"]
 
-# The result of a function that takes `out`: that array, or if none is given, a `DeviceArray`.
+# The result of a function that takes `out`: that array, or if none is given, a `DeviceArray`. And the
+# parameter of a class that may be named without it. Python 3.11 has no defaults for these at run time.
 if TYPE_CHECKING:
     import typing_extensions
 
-    from cydnn.runtime.arrays import DeviceArray
+    from cydnn import DeviceArray, Handle
 
     Out = typing_extensions.TypeVar("Out", bound=Array, default=DeviceArray)
+    Anything = typing_extensions.TypeVar("Anything", default=Any, covariant=True)
 else:
-    Out = TypeVar("Out", bound=Array)
+    Out, Anything = TypeVar("Out", bound=Array), TypeVar("Anything")
 Reduction: TypeAlias = Literal["mean", "sum", "none"]  # of a loss
 Lengths: TypeAlias = Array | Sequence[SupportsIndex]  # ints on the host or on the device
+
+
+class Options(TypedDict, Generic[Out], total=False):
+    """The keywords of the functions of `ops` that work along axes."""
+
+    keepdims: bool
+    dtype: DTypeLike | None
+    out: Out | None
+    handle: Handle | None

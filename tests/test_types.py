@@ -71,10 +71,11 @@ def test_mypy_finds_each_marked_mistake_and_nothing_else(mypy_errors):
     assert marked - {error[:3] for error in mypy_errors} == set()
 
 
-def test_the_program_that_mypy_accepts_runs(monkeypatch):
+@pytest.mark.parametrize("program", ["right.py", "right_calls.py"])
+def test_the_program_that_mypy_accepts_runs(monkeypatch, program):
     pytest.importorskip("torch", reason="the typed programs use PyTorch, which is not installed")
     monkeypatch.setenv("CYDNN_DEVICE", "cpu")
-    subprocess.run([sys.executable, PROGRAMS / "right.py"], check=True)
+    subprocess.run([sys.executable, PROGRAMS / program], check=True)
 
 
 @pytest.mark.parametrize("alias", WORDS)

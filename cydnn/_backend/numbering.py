@@ -5,10 +5,9 @@ from __future__ import annotations
 from collections.abc import Sequence
 from typing import NamedTuple
 
-import numpy as np
-
 from cydnn._backend.operations import Operation
 from cydnn._backend.symbolic import Composite, Step, Tensor, apply, constant
+from cydnn.runtime.arguments import real_type
 from cydnn.runtime.layouts import Layout
 
 
@@ -45,7 +44,7 @@ def numbered(
     operands: Sequence[Tensor], steps: Sequence[Step], unread: Sequence[Tensor] = ()
 ) -> Numbered:
     """The plain form. `unread` are results that nothing uses, and must be computed all the same."""
-    sums = np.dtype(np.float64 if any(x.dtype == np.float64 for x in operands) else np.float32)
+    sums = real_type(*(x.dtype for x in operands))
     arguments = {
         step: [constant(x, sums) if isinstance(x, float) else x for x in step.inputs] for step in steps
     }

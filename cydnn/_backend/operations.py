@@ -23,6 +23,7 @@ from cydnn._calls.families.convolve import DIRECTIONS
 from cydnn._calls.generated import types as t
 from cydnn._calls.options import Option
 from cydnn.reference import arithmetic, norms, pointwise, pooling
+from cydnn.runtime.arguments import real_type
 from cydnn.runtime.errors import ArgumentError
 from cydnn.runtime.layouts import Ints, Layout
 
@@ -62,7 +63,7 @@ class Operation(ABC):
 
 
 def _in_sums_type(layout: Layout) -> Layout:
-    return layout._replace(dtype=np.dtype(np.float64 if layout.dtype == np.float64 else np.float32))
+    return layout._replace(dtype=real_type(layout.dtype))
 
 
 def _compute_type(wide: bool) -> t.cudnnDataType_t:

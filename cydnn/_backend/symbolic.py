@@ -2,19 +2,24 @@
 
 from __future__ import annotations
 
-import math
 import numbers
 from collections.abc import Callable, Sequence
-from typing import Any, NoReturn, Self
+from typing import TYPE_CHECKING, Any, NoReturn, Self
 
 import numpy as np
 
 from cydnn._backend.operations import POINTWISE, Matmul, Operation, Pointwise
 from cydnn._calls.options import as_data_type
+from cydnn.runtime.arguments import as_number
 from cydnn.runtime.dtypes import as_dtype, as_element
 from cydnn.runtime.errors import ArgumentError, ArgumentTypeError, named
 from cydnn.runtime.launch import locate
 from cydnn.runtime.layouts import Ints, Layout, as_format, as_ints, as_shape
+from cydnn.typing import Array, DTypeLike, Format, IntsLike
+
+if TYPE_CHECKING:
+    from cydnn import FilterDescriptor, TensorDescriptor
+    from cydnn._calls.generated.types import cudnnPointwiseMode_t
 
 
 class Step:
@@ -39,11 +44,11 @@ class Tensor:
 
     def __init__(
         self,
-        shape: Any,
-        dtype: Any = "float32",
-        format: Any = None,
+        shape: IntsLike,
+        dtype: DTypeLike = "float32",
+        format: Format | None = None,
         *,
-        strides: Any = None,
+        strides: IntsLike | None = None,
         name: str | None = None,
     ) -> None:
         sizes = as_shape(shape)
@@ -59,14 +64,21 @@ class Tensor:
         return tensor
 
     @classmethod
-    def like(cls, source: Any, name: str | None = None) -> Tensor:
+    def like(
+        cls, source: Array | TensorDescriptor | FilterDescriptor, name: str | None = None
+    ) -> Tensor:
         """An input laid out as any library's array, or as a tensor or filter descriptor."""
         with named("Tensor.like"):
             layout = getattr(getattr(source, "contents", None), "layout", None) or locate(source)[1]
         return cls(layout.shape, layout.dtype, strides=layout.strides, name=name)
 
     def set(
-        self, dtype: Any = None, format: Any = None, *, strides: Any = None, name: str | None = None
+        self,
+        dtype: DTypeLike | None = None,
+        format: Format | None = None,
+        *,
+        strides: IntsLike | None = None,
+        name: str | None = None,
     ) -> Self:
         """Change how it is stored. A result that is given a type is rounded to it, stored or not."""
         layout = self.layout
@@ -115,39 +127,39 @@ class Tensor:
     def __abs__(self) -> Tensor:
         return pointwise("abs", self)
 
-    def __add__(self, other: Any) -> Tensor:
+    def __add__(self, other: Tensor | float) -> Tensor:
         return pointwise("add", self, other)
 
-    def __sub__(self, other: Any) -> Tensor:
+    def __sub__(self, other: Tensor | float) -> Tensor:
         return pointwise("sub", self, other)
 
-    def __mul__(self, other: Any) -> Tensor:
+    def __mul__(self, other: Tensor | float) -> Tensor:
         return pointwise("mul", self, other)
 
-    def __truediv__(self, other: Any) -> Tensor:
+    def __truediv__(self, other: Tensor | float) -> Tensor:
         return pointwise("div", self, other)
 
-    def __pow__(self, other: Any) -> Tensor:
+    def __pow__(self, other: Tensor | float) -> Tensor:
         return pointwise("pow", self, other)
 
     __radd__, __rmul__ = __add__, __mul__
 
-    def __rsub__(self, other: Any) -> Tensor:
+    def __rsub__(self, other: Tensor | float) -> Tensor:
         return -self + other
 
-    def __rtruediv__(self, other: Any) -> Tensor:
+    def __rtruediv__(self, other: Tensor | float) -> Tensor:
         return pointwise("reciprocal", self) * other
 
-    def __gt__(self, other: Any) -> Tensor:
+    def __gt__(self, other: Tensor | float) -> Tensor:
         return pointwise("cmp_gt", self, other)
 
-    def __ge__(self, other: Any) -> Tensor:
+    def __ge__(self, other: Tensor | float) -> Tensor:
         return pointwise("cmp_ge", self, other)
 
-    def __lt__(self, other: Any) -> Tensor:
+    def __lt__(self, other: Tensor | float) -> Tensor:
         return pointwise("cmp_lt", self, other)
 
-    def __le__(self, other: Any) -> Tensor:
+    def __le__(self, other: Tensor | float) -> Tensor:
         return pointwise("cmp_le", self, other)
 
 
@@ -183,11 +195,11 @@ def apply(operation: Operation, *inputs: Tensor | float | None) -> list[Any]:
     return step.outputs
 
 
-def constant(value: float, dtype: Any) -> Tensor:
+def constant(value: float, dtype: DTypeLike) -> Tensor:
     """A number of a given type. One that is written as it is has the type of the graph's sums."""
     tensor = Tensor(1, dtype)
     is_whole = tensor.dtype.kind in "iu"
-    tensor._value = as_element(value, tensor.dtype).item() if is_whole else number_of(value, "constant")
+    tensor._value = as_element(value, tensor.dtype).item() if is_whole else as_number(value, "constant")
     return tensor
 
 
@@ -200,7 +212,7 @@ def _format(tensor: Tensor, rank: int) -> str:
     return "NHWC" if channels_last else "NCHW"
 
 
-def tensor_of(value: Any, what: str) -> Tensor:
+def tensor_of(value: object, what: str) -> Tensor:
     """`value`, if it is a tensor."""
     if not isinstance(value, Tensor):
         raise ArgumentTypeError(
@@ -209,14 +221,7 @@ def tensor_of(value: Any, what: str) -> Tensor:
     return value
 
 
-def number_of(value: Any, what: str) -> float:
-    """`value`, if it is a real number."""
-    if not isinstance(value, numbers.Real) or math.isnan(value):
-        raise ArgumentTypeError(f"{what}: expected a number, not {value!r:.80}")
-    return float(value)
-
-
-def pointwise(mode: Any, *operands: Any, **settings: float) -> Tensor:
+def pointwise(mode: str | cudnnPointwiseMode_t, *operands: Tensor | float, **settings: float) -> Tensor:
     """An operation on each element, of tensors that broadcast. All but one may be numbers.
 
     `mode` is a name in `POINTWISE_MODES`, or its constant. `cydnn.reference.pointwise` has each
@@ -229,11 +234,11 @@ def pointwise(mode: Any, *operands: Any, **settings: float) -> Tensor:
             f"object; compare their elements with pointwise('cmp_eq', a, b) or 'cmp_neq'"
         )
     inputs = [
-        number_of(x, word) if isinstance(x, numbers.Real) else tensor_of(x, word) for x in operands
+        as_number(x, word) if isinstance(x, numbers.Real) else tensor_of(x, word) for x in operands
     ]
     if not any(isinstance(x, Tensor) for x in inputs):
         raise ArgumentTypeError(f"{word}: one operand must be a graph.Tensor")
-    given = tuple((name, number_of(x, f"{word}: {name}")) for name, x in sorted(settings.items()))
+    given = tuple((name, as_number(x, f"{word}: {name}")) for name, x in sorted(settings.items()))
     return apply(Pointwise(word, given), *inputs)[0]
 
 

@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from typing import Any
+from functools import lru_cache
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
@@ -10,11 +11,16 @@ from cydnn._calls.operands import operands, result, spec
 from cydnn._kernels.parts import Part
 from cydnn._kernels.symbols import REAL, WHOLE, kind_of
 from cydnn.runtime.arguments import dense_like, real_type
-from cydnn.runtime.errors import ArgumentError, ArgumentTypeError
+from cydnn.runtime.errors import ArgumentError, ArgumentTypeError, named
 from cydnn.runtime.layouts import Ints, Layout, as_shape
+from cydnn.typing import Out
+
+if TYPE_CHECKING:
+    from cydnn.descriptors.handle import Handle
+    from cydnn.runtime.arrays import DeviceArray
 
 
-def begin(function: str, handle: Any, **arrays: Any) -> tuple[Any, ...]:
+def begin(function: str, handle: Handle | None, /, **arrays: object) -> tuple[Any, ...]:
     """The handle to use, and each array as a `Part`. One whose name ends in _ may be None."""
     names = tuple(name.rstrip("_") for name in arrays)
     parts = [
@@ -24,9 +30,29 @@ def begin(function: str, handle: Any, **arrays: Any) -> tuple[Any, ...]:
     return operands(function, handle, names, *(part and part.array for part in parts))[0], *parts
 
 
+class calling(named):
+    """The body of a function, whose errors get its name. The block is given what `begin` gives."""
+
+    def __init__(self, function: str, handle: Handle | None, /, **arrays: object) -> None:
+        self.place, self.found = function, begin(function, handle, **arrays)
+
+    def __enter__(self) -> tuple[Any, ...]:  # type: ignore[override]
+        return self.found
+
+
 def new(handle: Any, dtype: Any, shape: Ints, format: str = "NCHW") -> Part:
     """A new array on the handle's stream."""
     return Part.of(result(handle, spec(Layout.packed(dtype, as_shape(shape), format))), "")
+
+
+def vector(handle: Any, dtype: Any, size: int) -> DeviceArray:
+    """A new array of one axis on the handle's stream."""
+    return result(handle, _vector_spec(dtype, size))
+
+
+@lru_cache(1024)
+def _vector_spec(dtype: Any, size: int) -> Any:
+    return spec(Layout.packed(dtype, (size,)))
 
 
 def like(handle: Any, model: Part, dtype: Any = None) -> Part:
@@ -35,7 +61,9 @@ def like(handle: Any, model: Part, dtype: Any = None) -> Part:
     return Part.of(result(handle, spec(dense_like(layout))), "")
 
 
-def target(handle: Any, out: Any, dtype: Any, shape: Ints, format: str = "NCHW") -> Part:
+def target(
+    handle: Any, out: Part[Out] | Out | None, dtype: Any, shape: Ints, format: str = "NCHW"
+) -> Part[Out]:
     """`out`, if it has the shape and would not cut off fractions; or if it is None, a new array."""
     if out is None:
         return new(handle, dtype, shape, format)
@@ -46,12 +74,14 @@ def target(handle: Any, out: Any, dtype: Any, shape: Ints, format: str = "NCHW")
     return part
 
 
-def outputs(function: str, handle: Any, out: Any, *models: Any) -> tuple[Any, list[Any]]:
-    """The handle, and an array like each model. The first is `out`, if that is given."""
-    handle, *parts = begin(function, handle, **{f"array {n}": x for n, x in enumerate(models)})
-    return handle, [
-        out if out is not None and not n else like(handle, x).array for n, x in enumerate(parts)
-    ]
+def target_like(handle: Any, out: Part[Out] | Out | None, model: Part, dtype: Any = None) -> Part[Out]:
+    """`target` for a result that has the shape of `model`, and if it is new, its order of axes too."""
+    return like(handle, model) if out is None else target(handle, out, dtype, model.shape)
+
+
+def real_target(handle: Any, out: Part[Out] | Out | None, x: Part, shape: Ints) -> Part[Out]:
+    """`target` for a result in x's format and type, or for ints in float32."""
+    return target(handle, out, x.dtype if kind_of(x.dtype) == REAL else np.float32, shape, x.format)
 
 
 def check_shape(name: str, part: Part, shape: Ints) -> None:

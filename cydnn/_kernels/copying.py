@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import math
-import numbers
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from functools import lru_cache
@@ -14,18 +13,17 @@ import numpy as np
 from cydnn._calls.operands import address, apart
 from cydnn._kernels import packing
 from cydnn._kernels.arrays import new
-from cydnn._kernels.formula import Formula
+from cydnn._kernels.formula import COPY
 from cydnn._kernels.launcher import Program
 from cydnn._kernels.packing import VECTOR_BYTES, Axis, blocks
 from cydnn._kernels.parts import Part
-from cydnn.runtime.arguments import is_finite
+from cydnn.runtime.arguments import check_number, is_finite
 from cydnn.runtime.dtypes import as_element
-from cydnn.runtime.errors import ArgumentTypeError
 from cydnn.runtime.layouts import Layout
+from cydnn.typing import Out
 
 _TILE, _LEAST_SIDE = 64, 8
 _ONLY_MOVED = "float8", "complex", "uint64"  # formulas do not compute with these
-_copy = Formula(lambda source: source, name="copy")
 
 
 @lru_cache(512)
@@ -74,7 +72,7 @@ def _bits(part: Part) -> Part:
     return Part(part.array, part.key._replace(layout=layout), part.offset)
 
 
-def assign(handle: Any, to: Part, source: Part | float) -> Any:
+def assign(handle: Any, to: Part[Out], source: Part | float) -> Out:
     """Copy with any conversion and broadcast, and give the array that `to` is part of."""
     if isinstance(source, Part):
         program = transposition(source.layout, to.layout, is_aligned(source, to))
@@ -83,17 +81,16 @@ def assign(handle: Any, to: Part, source: Part | float) -> Any:
             return to.array
         if source.dtype == to.dtype and to.dtype.name.startswith(_ONLY_MOVED):
             source, to = _bits(source), _bits(to)
-    return _copy(source, out=to, dtype=to.dtype, handle=handle)
+    return COPY(source, out=to, dtype=to.dtype, handle=handle)
 
 
 def fill_value(value: Any, to: Part) -> Any:
     """A number to fill with. For ints it is made one here, where it is exact and its range is known."""
-    if not isinstance(value, (numbers.Real, np.generic)):
-        raise ArgumentTypeError(f"the value must be a number, not {type(value).__name__}")
+    if not isinstance(value, np.generic):
+        check_number(value, "the value")
     if to.dtype.kind not in "iu":
         return value
-    number: Any = value
-    return as_element(int(number) if is_finite(number) else number, to.dtype).item()
+    return as_element(int(value) if is_finite(value) else value, to.dtype).item()
 
 
 def dense(handle: Any, part: Part, format: str, dtype: Any = None) -> Part:
@@ -115,4 +112,4 @@ def writing(handle: Any, to: Part, dtype: Any, format: str, *read: Part | None) 
         if to.dtype == dtype:
             assign(handle, to, draft)
         else:
-            _copy(draft, out=to, handle=handle)
+            COPY(draft, out=to, handle=handle)

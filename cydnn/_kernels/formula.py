@@ -9,12 +9,13 @@ from contextlib import suppress
 from functools import partial, update_wrapper
 from itertools import zip_longest
 from operator import attrgetter
-from typing import TYPE_CHECKING, Any, Generic, Self, TypeAlias, TypeVar, overload
+from typing import TYPE_CHECKING, Any, Generic, Self, TypeAlias, overload
 
 import numpy as np
 
-from cydnn._calls.operands import address, result, spec
+from cydnn._calls.operands import address, spec
 from cydnn._kernels import packing, source, symbols
+from cydnn._kernels.arrays import vector
 from cydnn._kernels.evaluation import Evaluation
 from cydnn._kernels.launcher import FormulaCall, FormulaPlan, Program
 from cydnn._kernels.parts import Part, Role
@@ -25,7 +26,7 @@ from cydnn.runtime.arguments import check_numbers
 from cydnn.runtime.arrays import array_at
 from cydnn.runtime.errors import ArgumentError, ArgumentTypeError, Error
 from cydnn.runtime.layouts import Layout
-from cydnn.typing import Array, DTypeLike, IntsLike, Out
+from cydnn.typing import Anything, Array, DTypeLike, IntsLike, Out
 
 _OPTIONS = {"out", "handle", "axis", "keepdims", "dtype"}
 # Where all results have 16 bits, division and roots may be wrong in the last of their 24.
@@ -35,20 +36,15 @@ _NO_OPTIONS = None, False, None  # axis, keepdims and dtype
 
 
 if TYPE_CHECKING:
-    import typing_extensions
-
     from cydnn._kernels.parts import Operand
     from cydnn._kernels.symbols import Symbol, Value
     from cydnn.descriptors.handle import Handle
 
-    Returned = typing_extensions.TypeVar("Returned", default=Any, covariant=True)
     Setting: TypeAlias = str | tuple[object, ...] | None
     Argument: TypeAlias = Operand | np.generic | Setting
-else:
-    Returned = TypeVar("Returned")
 
 
-class Formula(FormulaCall, Generic[Returned]):
+class Formula(FormulaCall, Generic[Anything]):
     """A function of arrays that runs as one kernel. Use it as a decorator:
 
         @ops.Formula
@@ -68,7 +64,7 @@ class Formula(FormulaCall, Generic[Returned]):
     _casts_first = False  # whether `dtype` converts the first argument, as well as the results
 
     def __init__(
-        self, function: Callable[..., Returned], *, name: str = "", follows: int | None = None
+        self, function: Callable[..., Anything], *, name: str = "", follows: int | None = None
     ) -> None:
         try:
             self._signature = inspect.signature(function)
@@ -95,7 +91,7 @@ class Formula(FormulaCall, Generic[Returned]):
     if TYPE_CHECKING:
         # A call inside another formula; one with a single result; and one with several.
         @overload  # type: ignore[no-overload-impl]
-        def __call__(self, *args: Value | Setting, **keywords: Value | str) -> Returned: ...  # type: ignore[overload-overlap]
+        def __call__(self, *args: Value | Setting, **keywords: Value | str) -> Anything: ...  # type: ignore[overload-overlap]
         @overload
         def __call__(  # type: ignore[overload-overlap]
             self: Formula[Symbol],
@@ -193,7 +189,7 @@ class Formula(FormulaCall, Generic[Returned]):
             plan.geometry,
             grids,
             partial(Evaluation, trace, self._name),
-            options=_ROUGH * rough,
+            options=_ROUGH if rough else (),
             scratch=spec(Layout.packed("uint8", (plan.scratch_bytes,))) if plan.scratch_bytes else None,
             reporter=self._name if any(x.op == "within" for x in trace.symbols) else None,
         )
@@ -212,18 +208,18 @@ class Formula(FormulaCall, Generic[Returned]):
                 return arg
             layout = Part.of(array, "").layout
             low, high = layout.reach  # the copy has the same strides, so that parts still fit it
-            block = result(handle, spec(Layout.packed(layout.dtype, (high - low,))))
-            copy = array_at(
-                block.ptr - low * layout.dtype.itemsize, layout, handle.stream._ordinal, block
-            )
+            block = vector(handle, layout.dtype, high - low)
+            start = block.ptr - low * layout.dtype.itemsize
+            copy = array_at(start, layout, handle.stream._ordinal, block)
             once = tuple(slice(None if step else 1) for step in layout.strides)  # of a broadcast axis
-            _COPY(Part.of(array, "")[once], out=copy[once], handle=handle)
+            COPY(Part.of(array, "")[once], out=copy[once], handle=handle)
             return Part(copy, arg.key, arg.offset) if type(arg) is Part else copy
 
         return tuple(map(separated, args))
 
 
-_COPY = Formula(lambda x: x, name="copy")
+COPY: Formula[Symbol] = Formula(lambda x: x, name="copy")
+follows_first = partial(Formula, follows=0)  # a decorator: results have the first argument's type
 
 
 def casts_first(formula: Formula[Symbol]) -> Formula[Symbol]:
@@ -255,11 +251,9 @@ def _memory(array: Any) -> np.ndarray[Any, Any]:
     """A NumPy array over what a formula may touch. It is never read."""
     part = Part.of(array, "")
     start, (low, high) = address(part.array) + part.offset, _reach(part.key)
-    return (
-        Layout.packed("uint8", (high - low,)).at(start + low)
-        if part.key.reach
-        else part.layout.at(start)
-    )
+    if part.key.reach:
+        return Layout.packed("uint8", (high - low,)).at(start + low)
+    return part.layout.at(start)
 
 
 def share_memory(a: Any, b: Any) -> bool:

@@ -3,16 +3,16 @@
 from __future__ import annotations
 
 from collections.abc import Callable
-from typing import TYPE_CHECKING, Any, Generic, NamedTuple, TypeAlias, TypeVar
+from typing import Any, Generic, NamedTuple, TypeAlias
 
 import numpy as np
 
-from cydnn.runtime.arguments import format_of
+from cydnn.runtime.arguments import check_given, format_of
 from cydnn.runtime.arrays import DeviceArray
-from cydnn.runtime.errors import ArgumentError, ArgumentTypeError, Error
+from cydnn.runtime.errors import ArgumentError, Error
 from cydnn.runtime.launch import locate
 from cydnn.runtime.layouts import Ints, Layout, layout_of_numpy
-from cydnn.typing import Array, Format
+from cydnn.typing import Anything, Array, Format
 
 # NumPy does the index arithmetic on an array at this address, which is never read.
 _NOWHERE = 1 << 60
@@ -32,20 +32,12 @@ class Role(NamedTuple):
     position: bool = False
 
 
-if TYPE_CHECKING:
-    import typing_extensions
-
-    Whole = typing_extensions.TypeVar("Whole", default=Any, covariant=True)
-else:
-    Whole = TypeVar("Whole")
-
-
-class Part(Generic[Whole]):
+class Part(Generic[Anything]):
     """An array, seen from `offset` bytes on through another layout."""
 
     __slots__ = "array", "key", "offset"
 
-    def __init__(self, array: Whole, key: Role, offset: int = 0) -> None:
+    def __init__(self, array: Anything, key: Role, offset: int = 0) -> None:
         self.array, self.key, self.offset = array, key, offset
 
     @classmethod
@@ -55,9 +47,8 @@ class Part(Generic[Whole]):
             return array
         if type(array) is DeviceArray:
             return cls(array, Role(array.layout))
+        check_given(array, name)
         try:
-            if array is None:
-                raise ArgumentTypeError("expected an array on the device, not None")
             return cls(array, Role(locate(array)[1]))
         except Error as error:
             raise error._within(name) from error.__cause__
@@ -89,7 +80,7 @@ class Part(Generic[Whole]):
     def format(self) -> Format:
         return format_of(self.key.layout)
 
-    def view(self, function: Callable[..., Any], *args: Any) -> Part[Whole]:
+    def view(self, function: Callable[..., Any], *args: Any) -> Part[Anything]:
         """The view that a NumPy function makes. It must not copy."""
         try:
             ghost = function(self.layout.at(_NOWHERE), *args)
@@ -98,20 +89,19 @@ class Part(Generic[Whole]):
         moved = ghost.ctypes.data - _NOWHERE if ghost.size else 0
         return Part(self.array, self.key._replace(layout=layout_of_numpy(ghost)), self.offset + moved)
 
-    def __getitem__(self, index: tuple[Any, ...]) -> Part[Whole]:
+    def __getitem__(self, index: tuple[Any, ...]) -> Part[Anything]:
         return self.view(lambda ghost: ghost[index if ... in index else (*index, ...)])
 
-    def reshaped(self, shape: Ints) -> Part[Whole]:
+    def reshaped(self, shape: Ints) -> Part[Anything]:
         return self.view(lambda ghost: ghost.reshape(shape, copy=False))
 
-    def per_row(self, per_row: bool = True) -> Part[Whole]:
+    def per_row(self, per_row: bool = True) -> Part[Anything]:
         return Part(self.array, self.key._replace(per_row=per_row), self.offset)
 
-    def table(self, shape: Ints, strides: Ints) -> Part[Whole]:
+    def table(self, shape: Ints, strides: Ints) -> Part[Anything]:
         """A table whose offsets count from the elements with this shape and these strides."""
-        return Part(
-            self.array, Role(Layout(self.dtype, shape, strides), self.layout.reach), self.offset
-        )
+        role = Role(Layout(self.dtype, shape, strides), self.layout.reach)
+        return Part(self.array, role, self.offset)
 
 
 Operand: TypeAlias = Array | Part | float  # what a formula computes with

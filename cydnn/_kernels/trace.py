@@ -12,12 +12,13 @@ import numpy as np
 from cydnn._kernels import symbols
 from cydnn._kernels.parts import Role
 from cydnn._kernels.symbols import BOOL, REAL, WHOLE, Symbol
+from cydnn.runtime.arguments import real_type
 from cydnn.runtime.dtypes import as_dtype
 from cydnn.runtime.errors import ArgumentError, ArgumentTypeError
 from cydnn.runtime.layouts import Ints, Layout, as_ints, as_shape, packed_strides
 
 MAX_ARRAYS, MAX_NUMBERS = 16, 12  # as in common.cuh
-FLOAT32, FLOAT64, INT64 = map(np.dtype, ("float32", "float64", "int64"))
+FLOAT32, INT64 = np.dtype(np.float32), np.dtype(np.int64)
 
 
 class Slot(NamedTuple):
@@ -44,7 +45,8 @@ def promoted(a: np.dtype[Any], b: np.dtype[Any]) -> np.dtype[Any]:
     floats = sorted({x for x in (a, b) if x.kind in "fV"}, key=lambda x: x.itemsize)
     if not floats:
         return np.promote_types(a, b)
-    return FLOAT32 if len(floats) == 2 == floats[-1].itemsize else floats[-1]
+    are_both_halves = len(floats) == 2 and floats[-1].itemsize == 2
+    return FLOAT32 if are_both_halves else floats[-1]
 
 
 class Trace:
@@ -84,7 +86,7 @@ class Trace:
         self.count = math.prod(self.shape[a] for a in self.axes)
         self._check_not_empty()
         types = [x.layout.dtype for x in (*self.inputs, *filter(None, outs))] + [self.dtype]
-        self.real = FLOAT64 if any(x is not None and x == FLOAT64 for x in types) else FLOAT32
+        self.real = real_type(*(x for x in types if x is not None))
         self.results = [
             self._result(*row) for row in zip(self.outputs, outs, self.per_row, strict=True)
         ]
@@ -92,7 +94,8 @@ class Trace:
         self.slots += map(self._output_slot, self.results, self.per_row)
         if len(self.slots) + 1 > MAX_ARRAYS:
             raise ArgumentError(f"a formula has at most {MAX_ARRAYS - 1} arrays, its results included")
-        self.slots += [self._places()] * any(x.op == "place" for x in self.symbols)
+        if any(x.op == "place" for x in self.symbols):
+            self.slots.append(self._places())
 
     def _record(
         self, function: Callable[..., Any], arguments: Sequence[Any], first_type: np.dtype[Any] | None
@@ -166,7 +169,8 @@ class Trace:
         counts = any(x.op in ("count", "place") or x.detail in ("sum", "prod") for x in self.symbols)
         if output.kind == WHOLE and counts:
             return INT64
-        for roles in [self.model] * isinstance(self.model, Role), self._valued():
+        followed = [self.model] if isinstance(self.model, Role) else []
+        for roles in followed, self._valued():
             types = [x.layout.dtype for x in roles if symbols.kind_of(x.layout.dtype) == output.kind]
             if types:
                 return reduce(promoted, types)

@@ -12,11 +12,15 @@ from cydnn._calls.handles cimport HandleBase
 from cydnn._calls.operands cimport new_result, read_operands
 from cydnn._calls.product cimport Product
 
-from typing import Any
+from typing import TYPE_CHECKING
 
 from cydnn._calls.gemm import arrange, gemm_for
 from cydnn.blas import routines
 from cydnn.runtime.errors import Error
+from cydnn.typing import Array, Out
+
+if TYPE_CHECKING:
+    from cydnn import Handle
 
 cdef enum:
     MAX_RECIPES = 4096
@@ -81,8 +85,8 @@ cdef bint launch(_Recipe recipe, tuple arguments, bint tf32) except -1:
     return True
 
 
-def matmul(a: Any, b: Any, *, alpha: float = 1.0, beta: float = 0.0, out: Any = None,
-           tf32: bool = False, handle: Any = None) -> Any:
+def matmul(a: Array, b: Array, *, alpha: float = 1.0, beta: float = 0.0, out: Out | None = None,
+           tf32: bool = False, handle: Handle | None = None) -> Out:
     """alpha * (a @ b) + beta * out, for a (..., m, k) and b (..., k, n), as in `numpy.matmul`.
 
     Batch axes broadcast, and a vector stands for a row on the left and a column on the right. Rows

@@ -3,12 +3,8 @@
 from __future__ import annotations
 
 import math
-import numbers
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
-from typing import Any, NamedTuple
-
-import numpy as np
+from collections.abc import Callable
+from typing import TYPE_CHECKING, Any, NamedTuple, cast
 
 from cydnn._calls import gemm
 from cydnn._calls.companion import with_addresses
@@ -17,9 +13,15 @@ from cydnn._calls.generated import types as t
 from cydnn._calls.manual.blas_handle import cublasSetPointerMode
 from cydnn._calls.operands import operands, result, spec
 from cydnn.runtime import copies
+from cydnn.runtime.arguments import check_given, check_number
 from cydnn.runtime.arrays import DeviceArray, array_at
-from cydnn.runtime.errors import ArgumentError, ArgumentTypeError, Error, RangeError
+from cydnn.runtime.errors import ArgumentError, RangeError, named
 from cydnn.runtime.layouts import Layout
+from cydnn.typing import Array, Out
+
+if TYPE_CHECKING:
+    from cydnn._calls.blas import BlasHandle
+    from cydnn.descriptors.handle import Handle
 
 _LETTERS = {"float32": "S", "float64": "D"}
 
@@ -27,7 +29,7 @@ _LETTERS = {"float32": "S", "float64": "D"}
 class _Operand(NamedTuple):
     """Memory inside a call. `owner` keeps a temporary alive."""
 
-    handle: Any
+    handle: Handle
     blas: Any
     address: int
     layout: Layout
@@ -73,35 +75,19 @@ class _Operand(NamedTuple):
         return one._replace(layout=gemm.broadcast(one.layout, shape))
 
 
-@contextmanager
-def _named(function: str) -> Iterator[None]:
-    try:
-        yield
-    except Error as error:
-        raise error._within(function) from None
-
-
-def _check_factors(**factors: Any) -> None:
-    for name, factor in factors.items():
-        if not (
-            isinstance(factor, numbers.Real)
-            or (isinstance(factor, np.generic) and "float" in factor.dtype.name)
-        ):
-            raise ArgumentTypeError(f"{name}: expected a number, not {type(factor).__name__}")
-
-
-def check_arguments(function: str, inputs: dict[str, Any], out: Any, beta: Any = 0) -> None:
+def check_arguments(function: str, inputs: dict[str, Any], out: Array | None, beta: float = 0) -> None:
     """Refuse an input that is None, and a `beta` with no `out` to scale."""
-    with _named(function):
-        _check_factors(beta=beta)
+    with named(function):
+        check_number(beta, "beta")
         for name, array in inputs.items():
-            if array is None:
-                raise ArgumentTypeError(f"{name}: expected an array on the device, not None")
+            check_given(array, name)
         if out is None and beta != 0:
             raise ArgumentError(f"beta is {beta}, and there is no out to add to; pass out=")
 
 
-def _read(function: str, handle: Any, out: Any, beta: Any = 0, **inputs: Any) -> tuple[Any, ...]:
+def _read(
+    function: str, handle: Handle | None, out: Array | None, beta: float = 0, **inputs: Array
+) -> tuple[Any, ...]:
     """The handle, and the layouts of the inputs and of `out`."""
     check_arguments(function, inputs, out, beta)
     handle, *snapshots = operands(function, handle, (*inputs, "out"), *inputs.values(), out)
@@ -110,41 +96,41 @@ def _read(function: str, handle: Any, out: Any, beta: Any = 0, **inputs: Any) ->
 
 def _run(
     function: str,
-    handle: Any,
+    handle: Handle,
     names: tuple[str, ...],
-    arrays: tuple[Any, ...],
+    arrays: tuple[*tuple[Array, ...], Out | None],
     layouts: tuple[Layout, ...],
     work: Callable[..., None],
-) -> Any:
+) -> Out:
     """Call `work` with an `_Operand` for each array. The last is the result, which is made if None."""
     out = result(handle, spec(layouts[-1])) if arrays[-1] is None else arrays[-1]
 
-    def on_addresses(blas: Any, *addresses: int) -> None:
+    def on_addresses(blas: BlasHandle, *addresses: int) -> None:
         for name, address, layout in zip(names, addresses, layouts, strict=True):
-            if layout.size and address % layout.dtype.itemsize:
-                raise ArgumentError(
-                    f"{name}: the address {address:#x} is not aligned for {layout.dtype}"
-                )
+            dtype = layout.dtype
+            if layout.size and address % dtype.itemsize:
+                raise ArgumentError(f"{name}: the address {address:#x} is not aligned for {dtype}")
         if layouts[-1].size:
             work(*(_Operand(handle, blas, *each) for each in zip(addresses, layouts, strict=True)))
 
     with_addresses(function, handle, names, (*arrays[:-1], out), on_addresses)
-    return out
+    return cast(Out, out)
 
 
 def multiply(
     function: str,
-    handle: Any,
+    handle: Handle,
     names: tuple[str, ...],
-    arrays: tuple[Any, ...],
+    arrays: tuple[*tuple[Array, ...], Out | None],
     layouts: tuple[Any, ...],
     alpha: float,
     beta: float,
     tf32: bool,
-) -> Any:
+) -> Out:
     """`matmul` of the arrays' memory under these layouts, with whatever copies that takes."""
-    with _named(function):
-        _check_factors(alpha=alpha, beta=beta)
+    with named(function):
+        check_number(alpha, "alpha")
+        check_number(beta, "beta")
         product, batches = gemm.arrange(*layouts)
 
     def work(*given: _Operand) -> None:
@@ -165,11 +151,17 @@ def multiply(
 
 
 def outer(
-    x: Any, y: Any, *, alpha: float = 1.0, beta: float = 0.0, out: Any = None, handle: Any = None
-) -> Any:
+    x: Array,
+    y: Array,
+    *,
+    alpha: float = 1.0,
+    beta: float = 0.0,
+    out: Out | None = None,
+    handle: Handle | None = None,
+) -> Out:
     """alpha * x[i] * y[j] + beta * out[i, j], for two vectors."""
     handle, left, right, given = _read("outer", handle, out, beta, x=x, y=y)
-    with _named("outer"):
+    with named("outer"):
         gemm.check_types(gemm.FLOATS, x=left, y=right, out=given)
         if len(left.shape) != 1 or len(right.shape) != 1:
             raise ArgumentError(f"x and y must be vectors, not {left.shape} and {right.shape}")
@@ -178,15 +170,15 @@ def outer(
 
 
 def gram(
-    a: Any,
+    a: Array,
     *,
     rows: bool = False,
     alpha: float = 1.0,
     beta: float = 0.0,
-    out: Any = None,
+    out: Out | None = None,
     tf32: bool = False,
-    handle: Any = None,
-) -> Any:
+    handle: Handle | None = None,
+) -> Out:
     """alpha * a' a + beta * out, whole, for each matrix of `a`. With `rows`, it is a a'."""
     handle, layout, given = _read("gram", handle, out, beta, a=a)
     if len(layout.shape) < 2:
@@ -226,10 +218,13 @@ def _geam(alpha: float, a: _Operand, beta: float, b: _Operand, out: _Operand) ->
         forms = [gemm.Matrices(False, m, 0)] * 3
     else:
         c = out if _as_matrix(out) else out.new(shape)
-        copy = a if _as_matrix(a) and clear_of(a, c) else a.packed()
-        a, b = copy, copy if b is a else b if _as_matrix(b) and clear_of(b, c) else b.packed()
+        is_one = b is a
+        a = a if _as_matrix(a) and clear_of(a, c) else a.packed()
+        if is_one or not (_as_matrix(b) and clear_of(b, c)):
+            b = a if is_one else b.packed()
         forms = [form for each in (a, b, c) if (form := _as_matrix(each))]
-        m, n = (math.prod(shape[:-1]), math.prod(shape[-1:]))[:: -1 if forms[2].row_major else 1]
+        rows, columns = math.prod(shape[:-1]), math.prod(shape[-1:])
+        m, n = (columns, rows) if forms[2].row_major else (rows, columns)
     transa, transb, _ = (int(form.row_major != forms[2].row_major) for form in forms)
     lda, ldb, ldc = (form.ld for form in forms)
     geam = getattr(blas_matrices, f"cublas{_LETTERS[dtype.name]}geam")
@@ -238,42 +233,51 @@ def _geam(alpha: float, a: _Operand, beta: float, b: _Operand, out: _Operand) ->
         out.copy_from(c)
 
 
-def _sum(function: str, handle: Any, out: Any, alpha: float, beta: float, **inputs: Any) -> Any:
-    handle, *layouts, given = _read(function, handle, out, **inputs)
-    with _named(function):
-        _check_factors(alpha=alpha, beta=beta)
+def _sum(
+    function: str, handle: Handle | None, out: Out | None, alpha: float, beta: float, **inputs: Array
+) -> Out:
+    handle, *layouts, given = _read(function, handle, out, 0, **inputs)
+    with named(function):
+        check_number(alpha, "alpha")
+        check_number(beta, "beta")
         gemm.check_types(tuple(_LETTERS), **dict(zip(inputs, layouts, strict=True)), out=given)
         shape = gemm.common_shape(layouts[0].shape, layouts[-1].shape, "shapes")
         total = gemm.result_layout(layouts[0].dtype, shape, given)
         if max(shape, default=0) > gemm.MAX_INT:
             raise RangeError(f"cuBLAS takes sizes below 2^31, and the shape is {shape}")
-    return _run(
-        function,
-        handle,
-        (*inputs, "out"),
-        (*inputs.values(), out),
-        (*(gemm.broadcast(layout, shape) for layout in layouts), total),
-        lambda *each: _geam(alpha, each[0], beta, each[-2], each[-1]),
-    )
+
+    def work(*given: _Operand) -> None:
+        _geam(alpha, given[0], beta, given[-2], given[-1])  # with one input, it is both terms
+
+    broadcast = [gemm.broadcast(layout, shape) for layout in layouts]
+    return _run(function, handle, (*inputs, "out"), (*inputs.values(), out), (*broadcast, total), work)
 
 
 def add(
-    a: Any, b: Any, *, alpha: float = 1.0, beta: float = 1.0, out: Any = None, handle: Any = None
-) -> Any:
+    a: Array,
+    b: Array,
+    *,
+    alpha: float = 1.0,
+    beta: float = 1.0,
+    out: Out | None = None,
+    handle: Handle | None = None,
+) -> Out:
     """alpha * a + beta * b, broadcast, in float32 or float64. `out` may be `a` or `b`."""
     return _sum("add", handle, out, alpha, beta, a=a, b=b)
 
 
-def scale(x: Any, alpha: float, *, out: Any = None, handle: Any = None) -> Any:
+def scale(x: Array, alpha: float, *, out: Out | None = None, handle: Handle | None = None) -> Out:
     """alpha * x, in float32 or float64. `out` may be `x`."""
     return _sum("scale", handle, out, alpha, 0.0, x=x)
 
 
-def _reduce(function: str, routine: str, handle: Any, out: Any, **inputs: Any) -> Any:
+def _reduce(
+    function: str, routine: str, handle: Handle | None, out: Out | None, **inputs: Array
+) -> Out:
     """A routine of level 1 on all elements. Its result stays on the device, so nothing waits."""
-    handle, *layouts, given = _read(function, handle, out, **inputs)
+    handle, *layouts, given = _read(function, handle, out, 0, **inputs)
     dtype, shape, _ = layouts[0]
-    with _named(function):
+    with named(function):
         gemm.check_types(tuple(_LETTERS), **dict(zip(inputs, layouts, strict=True)), out=given)
         if shape != layouts[-1].shape:
             raise ArgumentError(f"x has the shape {shape}, and y {layouts[-1].shape}")
@@ -300,16 +304,16 @@ def _reduce(function: str, routine: str, handle: Any, out: Any, **inputs: Any) -
     return _run(function, handle, (*inputs, "out"), (*inputs.values(), out), (*layouts, scalar), work)
 
 
-def dot(x: Any, y: Any, *, out: Any = None, handle: Any = None) -> Any:
+def dot(x: Array, y: Array, *, out: Out | None = None, handle: Handle | None = None) -> Out:
     """The sum of x * y over all axes, as an array with none. float32 or float64, and one shape."""
     return _reduce("dot", "dot", handle, out, x=x, y=y)
 
 
-def asum(x: Any, *, out: Any = None, handle: Any = None) -> Any:
+def asum(x: Array, *, out: Out | None = None, handle: Handle | None = None) -> Out:
     """The sum of |x| over all axes, as an array with none. float32 or float64."""
     return _reduce("asum", "asum", handle, out, x=x)
 
 
-def norm(x: Any, *, out: Any = None, handle: Any = None) -> Any:
+def norm(x: Array, *, out: Out | None = None, handle: Handle | None = None) -> Out:
     """The root of the sum of x^2 over all axes, as an array with none. float32 or float64."""
     return _reduce("norm", "nrm2", handle, out, x=x)

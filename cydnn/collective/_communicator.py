@@ -5,7 +5,7 @@ from __future__ import annotations
 import numbers
 import os
 import threading
-from typing import Any, Self
+from typing import TYPE_CHECKING, Literal, Self
 
 from cydnn import ops
 from cydnn._calls.companion import Work
@@ -13,8 +13,13 @@ from cydnn._calls.generated import nccl
 from cydnn._calls.operands import apart, operands
 from cydnn.collective._transports import OPS, TYPES, Nccl, Reference
 from cydnn.runtime import devices
+from cydnn.runtime.arguments import as_int_in, check_choice, check_given, check_number
 from cydnn.runtime.errors import ArgumentError, ArgumentTypeError, StateError, named
 from cydnn.runtime.layouts import Layout, as_int
+from cydnn.typing import Array, DeviceLike
+
+if TYPE_CHECKING:
+    from cydnn.descriptors.handle import Handle
 
 TIMEOUT = 300.0
 _ID_BYTES = 128
@@ -22,7 +27,7 @@ _REFERENCE_ID = b"cydnn's reference device"
 _MOST_SECONDS = 1e8  # sockets and locks refuse much more
 
 
-def unique_id(device: Any = None) -> bytes:
+def unique_id(device: DeviceLike | None = None) -> bytes:
     """128 bytes that name a new group. One rank makes them, and passes them to the others by any means.
 
     They serve once, on GPUs or on the reference device as `device` says, while this process lives.
@@ -33,7 +38,7 @@ def unique_id(device: Any = None) -> bytes:
         return nccl.ncclGetUniqueId()
 
 
-def as_seconds(timeout: Any) -> float:
+def as_seconds(timeout: float) -> float:
     """A checked `timeout`."""
     if not (isinstance(timeout, numbers.Real) and float(timeout) > 0):
         raise ArgumentError(f"timeout must be a number of seconds above 0, not {timeout!r:.60}")
@@ -48,7 +53,13 @@ class Communicator:
     """
 
     def __init__(
-        self, id: bytes, rank: int, size: int, *, device: Any = None, timeout: float = TIMEOUT
+        self,
+        id: bytes,
+        rank: int,
+        size: int,
+        *,
+        device: DeviceLike | None = None,
+        timeout: float = TIMEOUT,
     ) -> None:
         with named("Communicator"):
             self._rank, self._size = rank, size = as_int(rank, "rank"), as_int(size, "size")
@@ -95,26 +106,31 @@ class Communicator:
         place = "closed" if self.closed else f"on {devices.describe(self._ordinal)}"
         return f"<Communicator, rank {self._rank} of {self._size}, {place}>"
 
-    def broadcast(self, x: Any, root: int = 0, *, out: Any = None, handle: Any = None) -> Any:
+    def broadcast(
+        self, x: Array, root: int = 0, *, out: Array | None = None, handle: Handle | None = None
+    ) -> Array:
         """Give every rank the x of rank `root`, in `out` or else in place, and return that."""
         with named("broadcast"):
-            if not 0 <= (root := as_int(root, "root")) < self._size:
-                raise ArgumentError(f"root is {root}, and the ranks are 0 to {self._size - 1}")
+            root = as_int_in(root, "root", 0, self._size - 1)
             handle, layout = self._read("broadcast", handle, x, out)
         return self._enqueue("broadcast", handle, x, out, layout, root)
 
     def all_reduce(
-        self, x: Any, op: str = "sum", *, scale: float = 1.0, out: Any = None, handle: Any = None
-    ) -> Any:
+        self,
+        x: Array,
+        op: Literal["sum", "product", "max", "min", "average"] = "sum",
+        *,
+        scale: float = 1.0,
+        out: Array | None = None,
+        handle: Handle | None = None,
+    ) -> Array:
         """Give every rank scale * op(x over all ranks), in `out` or else in place, and return that.
 
         `op` is "sum", "product", "max", "min" or "average". The last, and a scale, need floats.
         """
         with named("all_reduce"):
-            if not (isinstance(op, str) and op in OPS):
-                raise ArgumentError(f"op must be one of {', '.join(map(repr, OPS))}, not {op!r:.60}")
-            if not isinstance(scale, numbers.Real):
-                raise ArgumentTypeError(f"scale must be a number, not {type(scale).__name__}")
+            check_choice(op, "op", OPS)
+            check_number(scale, "scale")
             handle, layout = self._read("all_reduce", handle, x, out)
             if layout.dtype.name not in TYPES:
                 raise ArgumentTypeError(f"x is {layout.dtype}; convert it to one of {', '.join(TYPES)}")
@@ -138,12 +154,13 @@ class Communicator:
     def __exit__(self, kind: object, *error: object) -> None:
         self.close(abort=kind is not None)
 
-    def _read(self, function: str, handle: Any, x: Any, out: Any) -> tuple[Any, Layout]:
+    def _read(
+        self, function: str, handle: Handle | None, x: Array, out: Array | None
+    ) -> tuple[Handle, Layout]:
         """The handle, and the layout that x and out share."""
         if os.getpid() != self._process:
             raise StateError("the Communicator was made before a fork; make one in each process")
-        if x is None:
-            raise ArgumentTypeError("x: expected an array on the device, not None")
+        check_given(x, "x")
         handle, source, to = operands(function, handle, ("x", "out"), x, out)
         layout = source.layout
         if handle.device != self.device:
@@ -161,7 +178,9 @@ class Communicator:
             raise ArgumentError(f"out must have the type, shape and strides of x, {ours}, not {theirs}")
         return handle, layout
 
-    def _enqueue(self, function: str, handle: Any, x: Any, out: Any, layout: Layout, how: Any) -> Any:
+    def _enqueue(
+        self, function: str, handle: Handle, x: Array, out: Array | None, layout: Layout, how: int | str
+    ) -> Array:
         with self._lock, Work(function, handle) as work:
             if self._transport is None:
                 raise StateError("the Communicator is closed")

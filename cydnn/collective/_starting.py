@@ -6,13 +6,16 @@ import os
 from collections.abc import Callable, Iterable
 from contextlib import closing
 from functools import partial
-from typing import Any, NamedTuple
+from typing import NamedTuple, TypeVar
 
 from cydnn.collective._communicator import TIMEOUT, Communicator, as_seconds, unique_id
 from cydnn.collective._links import Address, GroupError, Links, on_this_machine
 from cydnn.collective._threads import in_threads
 from cydnn.runtime import devices as known
 from cydnn.runtime.errors import ArgumentError, ArgumentTypeError, named
+from cydnn.typing import DeviceLike
+
+Result = TypeVar("Result")
 
 
 class _Launcher(NamedTuple):
@@ -37,7 +40,7 @@ _SEVERAL_MACHINES = "For several machines, set CYDNN_RENDEZVOUS to rank 0's host
 
 
 def for_devices(
-    devices: Iterable[Any] | None = None, *, timeout: float = TIMEOUT
+    devices: Iterable[DeviceLike] | None = None, *, timeout: float = TIMEOUT
 ) -> list[Communicator]:
     """A group in this process, with a rank on each device; by default on each GPU.
 
@@ -57,11 +60,11 @@ def for_devices(
 
 
 def run(
-    function: Callable[[Communicator], Any],
-    devices: Iterable[Any] | None = None,
+    function: Callable[[Communicator], Result],
+    devices: Iterable[DeviceLike] | None = None,
     *,
     timeout: float = TIMEOUT,
-) -> list[Any]:
+) -> list[Result]:
     """Call `function(communicator)` for each rank of `for_devices`, and give the results in order.
 
     Each call has a thread whose default device is its rank's. The first error is raised at once.
@@ -70,7 +73,7 @@ def run(
         raise ArgumentTypeError(f"run: function must be callable, not {type(function).__name__}")
     failures: list[BaseException] = []
 
-    def one(communicator: Communicator) -> Any:
+    def one(communicator: Communicator) -> Result:
         with communicator:
             try:
                 known.set_device(communicator.device)
@@ -83,7 +86,7 @@ def run(
 
 
 def from_environment(
-    *, device: Any = None, address: str | None = None, timeout: float = TIMEOUT
+    *, device: DeviceLike | None = None, address: str | None = None, timeout: float = TIMEOUT
 ) -> Communicator:
     """This process's rank of the group that torchrun, mpirun or srun started; else a group of one.
 
@@ -132,7 +135,7 @@ def _place() -> tuple[int, int, int, int]:
     return 0, 1, 0, 1
 
 
-def _meeting_place(address: Any) -> Address:
+def _meeting_place(address: object) -> Address:
     """MASTER_PORT itself will not do, since torchrun listens there."""
     if not address:
         job = [os.environ.get(name) for name in JOB_NAMES]

@@ -28,7 +28,7 @@ class Nccl:
     """An `ncclComm_t`. Ending one may wait for other ranks, so no destructor does it."""
 
     def __init__(self, id: bytes, rank: int, size: int, device: int, timeout: float) -> None:
-        def join() -> Any:
+        def join() -> object:
             with driver.current(device):
                 return nccl.ncclCommInitRank(size, id, rank)
 

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable
 from functools import cache
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
@@ -17,8 +17,10 @@ from cydnn._kernels.symbols import kind_of
 from cydnn.runtime.arguments import real_type
 from cydnn.runtime.errors import ArgumentError
 from cydnn.runtime.layouts import Ints, Layout
+from cydnn.typing import HostArray
 
-Array = np.ndarray[Any, Any]
+if TYPE_CHECKING:
+    from cydnn.descriptors.handle import Handle
 
 NO_OBJECT, LEFT_OUT = -1, -2
 LEAST_OVERLAP = 1e-6  # as in boxes.cuh
@@ -46,7 +48,7 @@ def real_for(*parts: Part) -> np.dtype[Any]:
     return real_type(*(part.dtype for part in parts))
 
 
-def packed(handle: Any, boxes: Part, batch: Ints, real: np.dtype[Any]) -> tuple[Part, int]:
+def packed(handle: Handle | None, boxes: Part, batch: Ints, real: np.dtype[Any]) -> tuple[Part, int]:
     """The boxes as a kernel reads them, and how many lie from one image's first to the next's."""
     if len(boxes.shape) == 2:
         return dense(handle, boxes, "NCHW", real), 0
@@ -54,12 +56,12 @@ def packed(handle: Any, boxes: Part, batch: Ints, real: np.dtype[Any]) -> tuple[
     return dense(handle, each, "NCHW", real), boxes.shape[-2]
 
 
-def boxes_at(address: int, real: np.dtype[Any], images: int, count: int, step: int) -> Array:
+def boxes_at(address: int, real: np.dtype[Any], images: int, count: int, step: int) -> HostArray:
     """What `packed` gave, on the reference device."""
     return Layout(real, (images, count, 4), (4 * step, 4, 1)).at(address)
 
 
-def overlaps(a: Array, b: Array) -> Array:
+def overlaps(a: HostArray, b: HostArray) -> HostArray:
     """The intersection over the union of boxes that broadcast, rounded as `overlap` in boxes.cuh."""
     sides = np.minimum(a[..., 2:], b[..., 2:]) - np.maximum(a[..., :2], b[..., :2])
     shared = sides.prod(-1)

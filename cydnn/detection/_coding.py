@@ -6,29 +6,43 @@ The formulas see (..., 4) as (..., 2, 2), and get each operand as its two halves
 from __future__ import annotations
 
 import numbers
-from typing import Any
+from collections.abc import Sequence
+from typing import TYPE_CHECKING, Any, Literal, TypeAlias
 
 from cydnn import ops
 from cydnn._kernels.arrays import begin, target
 from cydnn._kernels.parts import Part
 from cydnn.detection._boxes import broadcast, check_boxes, real_for
-from cydnn.runtime.arguments import as_reals
-from cydnn.runtime.errors import ArgumentError, named
+from cydnn.runtime.arguments import as_reals, check_choice
+from cydnn.runtime.errors import named
+from cydnn.typing import Array, Out
 
+if TYPE_CHECKING:
+    from cydnn._kernels.symbols import Symbol
+    from cydnn.descriptors.handle import Handle
+
+Coding: TypeAlias = Literal["center_size", "corner", "corner_size"]
 _CODINGS = "center_size", "corner", "corner_size"
 _USUAL_VARIANCES = 0.1, 0.1, 0.2, 0.2
 _LEAST_VARIANCE = 1e-30
 
 
-def _half(variances: Any, column: Any) -> Any:
+def _half(variances: Symbol | tuple[float, float], column: Symbol) -> Symbol:
     """Half of the variances is an operand, or a pair of numbers."""
     return ops.where(column % 2 == 0, *variances) if isinstance(variances, tuple) else variances
 
 
 @ops.Formula
 def _encode_boxes(
-    low: Any, high: Any, start: Any, end: Any, first: Any, second: Any, column: Any, coding: str
-) -> Any:
+    low: Symbol,
+    high: Symbol,
+    start: Symbol,
+    end: Symbol,
+    first: Symbol,
+    second: Symbol,
+    column: Symbol,
+    coding: str,
+) -> Symbol:
     a, b, size = low - start, high - end, end - start
     if coding == "center_size":
         a, b = (a + b) / (2 * size), ops.log((high - low) / size)
@@ -39,8 +53,15 @@ def _encode_boxes(
 
 @ops.Formula
 def _decode_boxes(
-    a: Any, b: Any, start: Any, end: Any, first: Any, second: Any, column: Any, coding: str
-) -> Any:
+    a: Symbol,
+    b: Symbol,
+    start: Symbol,
+    end: Symbol,
+    first: Symbol,
+    second: Symbol,
+    column: Symbol,
+    coding: str,
+) -> Symbol:
     a, b, size = a * _half(first, column), b * _half(second, column), end - start
     if coding == "center_size":
         growth = ops.expm1(b) / 2
@@ -50,36 +71,40 @@ def _decode_boxes(
 
 
 def _code(
-    formula: ops.Formula, coding: Any, variances: Any, out: Any, handle: Any, **arrays: Any
-) -> Any:
+    formula: ops.Formula[Symbol],
+    coding: Coding,
+    variances: Array | float | Sequence[float],
+    out: Out | None,
+    handle: Handle | None,
+    **arrays: object,
+) -> Out:
     with named(formula.__name__):
-        if not isinstance(coding, str) or coding not in _CODINGS:
-            raise ArgumentError(f"coding must be one of {_CODINGS}, not {coding!r}")
+        check_choice(coding, "coding", _CODINGS)
         pairs: tuple[Any, ...] = ()
         if isinstance(variances, (tuple, list, numbers.Real)):
             a, b, c, d = as_reals(variances, "variances", 4, _LEAST_VARIANCE)
             pairs = (a, b), (c, d)
         else:
             arrays["variances"] = variances
-        handle, to, *parts = begin(formula.__name__, handle, out_=out, **arrays)
+        handle, _, *parts = begin(formula.__name__, handle, out_=out, **arrays)
         for name, part in zip(arrays, parts, strict=True):
             check_boxes(name, part)
         shape = broadcast("shapes", **{name: x.shape for name, x in zip(arrays, parts, strict=True)})
-        to = target(handle, to, real_for(*parts), shape)
+        to = target(handle, out, real_for(*parts), shape)
         halves = (part[..., None, n : n + 2] for part in parts for n in (0, 2))
         split = to.reshaped((*shape[:-1], 2, 2))
         return formula(*halves, *pairs, Part.positions((2, 2)), coding, out=split, handle=handle)
 
 
 def encode_boxes(
-    boxes: Any,
-    priors: Any,
-    variances: Any = _USUAL_VARIANCES,
-    coding: str = "center_size",
+    boxes: Array,
+    priors: Array,
+    variances: Array | float | Sequence[float] = _USUAL_VARIANCES,
+    coding: Coding = "center_size",
     *,
-    out: Any = None,
-    handle: Any = None,
-) -> Any:
+    out: Out | None = None,
+    handle: Handle | None = None,
+) -> Out:
     """The offsets of `boxes` from `priors`, over `variances`. All are (..., 4), and broadcast.
 
     For a prior of the size (w, h), "corner" is box - prior, and "corner_size" that over (w, h, w, h).
@@ -90,13 +115,13 @@ def encode_boxes(
 
 
 def decode_boxes(
-    offsets: Any,
-    priors: Any,
-    variances: Any = _USUAL_VARIANCES,
-    coding: str = "center_size",
+    offsets: Array,
+    priors: Array,
+    variances: Array | float | Sequence[float] = _USUAL_VARIANCES,
+    coding: Coding = "center_size",
     *,
-    out: Any = None,
-    handle: Any = None,
-) -> Any:
+    out: Out | None = None,
+    handle: Handle | None = None,
+) -> Out:
     """The boxes that `encode_boxes` would turn into `offsets`."""
     return _code(_decode_boxes, coding, variances, out, handle, offsets=offsets, priors=priors)

@@ -3,21 +3,28 @@
 from __future__ import annotations
 
 import numbers
-from typing import Any
+from typing import TYPE_CHECKING, Any, Literal, TypeAlias
 
 import numpy as np
 
 from cydnn import ops
-from cydnn._kernels.arrays import begin, check_kind, check_shape, like, new, target
+from cydnn._kernels.arrays import begin, check_kind, check_shape, new, target, target_like
 from cydnn._kernels.formula import share_memory
 from cydnn._kernels.parts import Part
 from cydnn._kernels.symbols import REAL, WHOLE, within
 from cydnn.detection._boxes import LEFT_OUT, NO_OBJECT, real_for
 from cydnn.runtime import faults
-from cydnn.runtime.arguments import as_real
+from cydnn.runtime.arguments import as_real, check_choice
 from cydnn.runtime.errors import ArgumentError, ArgumentTypeError, named
 from cydnn.runtime.layouts import as_int
+from cydnn.typing import Array, Out, Reduction
 
+if TYPE_CHECKING:
+    from cydnn._kernels.symbols import Symbol, Value
+    from cydnn.descriptors.handle import Handle
+    from cydnn.runtime.arrays import DeviceArray
+
+Named: TypeAlias = dict[str, object]
 _CHOICES = {
     "class_loss": ("softmax", "logistic"),
     "box_loss": ("smooth_l1", "l2"),
@@ -29,7 +36,7 @@ _BAD_LABEL = (
 )
 
 
-def _checked(label: Any, classes: Any, background: Any) -> Any:
+def _checked(label: Symbol, classes: Symbol, background: Symbol) -> Symbol:
     # The range is empty for the background's own number, which no object may have.
     low = ops.where((label == background) & (label >= 0), classes, LEFT_OUT)
     return ops.where(within(label, low, classes), label, LEFT_OUT)
@@ -52,15 +59,14 @@ class _Operands:
     def __init__(
         self,
         name: str,
-        handle: Any,
-        arrays: dict[str, Any],
-        background: Any,
-        weight: Any,
-        **choices: Any,
+        handle: Handle | None,
+        arrays: Named,
+        background: int | None,
+        weight: float,
+        **choices: str,
     ) -> None:
         for option, choice in choices.items():
-            if not isinstance(choice, str) or choice not in _CHOICES[option]:
-                raise ArgumentError(f"{option} must be one of {_CHOICES[option]}, not {choice!r}")
+            check_choice(choice, option, _CHOICES[option])
         self.handle, offsets, scores, targets, labels, *_ = begin(name, handle, **arrays)
         check_kind("labels", labels, WHOLE)
         for what, part in ("offsets", offsets), ("scores", scores), ("targets", targets):
@@ -81,22 +87,20 @@ class _Operands:
                 f"not {background}"
             )
         weight, background = as_real(weight, "box_weight", 0), int(background)
-        self.real, self.labels = (
-            real_for(offsets, scores, targets),
-            new(self.handle, np.int64, labels.shape),
-        )
+        self.real = real_for(offsets, scores, targets)
+        self.labels = new(self.handle, np.int64, labels.shape)
         _CHECKED[name](labels, count, background, out=self.labels, handle=self.handle)
         column = Part.positions((count,))
         self.classes = scores, column, background, choices["class_loss"]
         self.boxes = offsets, targets, weight, choices["box_loss"]
 
 
-def _is_wanted(label: Any, column: Any, background: Any) -> Any:
+def _is_wanted(label: Symbol, column: Symbol, background: Symbol) -> Symbol:
     return column == ops.where(label == NO_OBJECT, background, label)
 
 
 @ops.Formula
-def _class_losses(label: Any, x: Any, column: Any, background: Any, kind: str) -> Any:
+def _class_losses(label: Symbol, x: Symbol, column: Symbol, background: Symbol, kind: str) -> Symbol:
     wanted = _is_wanted(label, column, background)
     if kind == "logistic":
         loss = ops.sum(ops.softplus(ops.where(wanted, -x, x)))
@@ -107,34 +111,36 @@ def _class_losses(label: Any, x: Any, column: Any, background: Any, kind: str) -
 
 
 @ops.Formula
-def _with_box_losses(losses: Any, label: Any, x: Any, goal: Any, weight: Any, kind: str) -> Any:
+def _with_box_losses(
+    losses: Symbol, label: Symbol, x: Symbol, goal: Symbol, weight: Symbol, kind: str
+) -> Symbol:
     each = (x - goal) ** 2 / 2 if kind == "l2" else ops.smooth_l1_loss(x, goal, 1.0, "none")
     return losses + ops.where((label >= 0) & (weight > 0), weight * ops.sum(each), 0)
 
 
-def _divisor(label: Any, reduction: str) -> Any:
+def _divisor(label: Symbol, reduction: str) -> Value:
     return ops.maximum(ops.sum(label >= 0), 1) if reduction == "mean" else 1
 
 
 @ops.Formula
-def _total(losses: Any, label: Any, reduction: str) -> Any:
+def _total(losses: Symbol, label: Symbol, reduction: str) -> Symbol:
     return ops.sum(losses) / _divisor(label, reduction)
 
 
 def multibox_loss(
-    offsets: Any,
-    scores: Any,
-    targets: Any,
-    labels: Any,
+    offsets: Array,
+    scores: Array,
+    targets: Array,
+    labels: Array,
     *,
     background: int | None = 0,
-    class_loss: str = "softmax",
-    box_loss: str = "smooth_l1",
+    class_loss: Literal["softmax", "logistic"] = "softmax",
+    box_loss: Literal["smooth_l1", "l2"] = "smooth_l1",
     box_weight: float = 1.0,
-    reduction: str = "mean",
-    out: Any = None,
-    handle: Any = None,
-) -> Any:
+    reduction: Reduction = "mean",
+    out: Out | None = None,
+    handle: Handle | None = None,
+) -> Out:
     """The loss of predicted `offsets` (..., 4) and `scores` (..., C), for priors with `labels` (...).
 
     A prior's loss is the cross-entropy, "softmax" or "logistic", of its scores against its label, or
@@ -143,13 +149,8 @@ def multibox_loss(
     number of matched priors, or by 1 if there are none; "none" gives each prior's loss.
     """
     with named("multibox_loss"):
-        arrays = {
-            "offsets": offsets,
-            "scores": scores,
-            "targets": targets,
-            "labels": labels,
-            "out_": out,
-        }
+        arrays: Named = {"offsets": offsets, "scores": scores, "targets": targets, "labels": labels}
+        arrays["out_"] = out
         choices = {"class_loss": class_loss, "box_loss": box_loss, "reduction": reduction}
         given = _Operands("multibox_loss", handle, arrays, background, box_weight, **choices)
         handle, priors = given.handle, given.labels.shape
@@ -165,12 +166,14 @@ def multibox_loss(
 
 
 @ops.Formula
-def _factors(dy: Any, label: Any, reduction: str) -> Any:
+def _factors(dy: Symbol, label: Symbol, reduction: str) -> Symbol:
     return ops.where(label == LEFT_OUT, 0, dy / _divisor(label, reduction))
 
 
 @ops.Formula
-def _class_slopes(factor: Any, label: Any, x: Any, column: Any, background: Any, kind: str) -> Any:
+def _class_slopes(
+    factor: Symbol, label: Symbol, x: Symbol, column: Symbol, background: Symbol, kind: str
+) -> Symbol:
     if kind == "logistic":
         chance = ops.sigmoid(x)
     else:
@@ -180,56 +183,55 @@ def _class_slopes(factor: Any, label: Any, x: Any, column: Any, background: Any,
 
 
 @ops.Formula
-def _box_slopes(factor: Any, label: Any, x: Any, goal: Any, weight: Any, kind: str) -> Any:
+def _box_slopes(
+    factor: Symbol, label: Symbol, x: Symbol, goal: Symbol, weight: Symbol, kind: str
+) -> Symbol:
     slope = x - goal if kind == "l2" else ops.clip(x - goal, -1, 1)
     return ops.where((label >= 0) & (weight > 0), factor * weight * slope, 0)
 
 
 def multibox_loss_backward(
-    grad_output: Any,
-    offsets: Any,
-    scores: Any,
-    targets: Any,
-    labels: Any,
+    grad_output: Array | float,
+    offsets: Array,
+    scores: Array,
+    targets: Array,
+    labels: Array,
     *,
     background: int | None = 0,
-    class_loss: str = "softmax",
-    box_loss: str = "smooth_l1",
+    class_loss: Literal["softmax", "logistic"] = "softmax",
+    box_loss: Literal["smooth_l1", "l2"] = "smooth_l1",
     box_weight: float = 1.0,
-    reduction: str = "mean",
-    out: tuple[Any, Any] | None = None,
-    handle: Any = None,
-) -> tuple[Any, Any]:
+    reduction: Reduction = "mean",
+    out: tuple[Array | None, Array | None] | None = None,
+    handle: Handle | None = None,
+) -> tuple[DeviceArray, DeviceArray]:
     """The gradients of `multibox_loss` by offsets and by scores. `grad_output` may be a number."""
     with named("multibox_loss_backward"):
         if out is not None and not (isinstance(out, tuple) and len(out) == 2):
             raise ArgumentTypeError("out must be a pair of arrays, for the offsets and the scores")
         outs, is_number = out or (None, None), isinstance(grad_output, numbers.Real)
-        arrays = {"offsets": offsets, "scores": scores, "targets": targets, "labels": labels}
-        arrays |= {"out[0]_": outs[0], "out[1]_": outs[1]} | (
-            {} if is_number else {"grad_output": grad_output}
-        )
+        arrays: Named = {"offsets": offsets, "scores": scores, "targets": targets, "labels": labels}
+        arrays |= {"out[0]_": outs[0], "out[1]_": outs[1]}
+        if not is_number:
+            arrays["grad_output"] = grad_output
         choices = {"class_loss": class_loss, "box_loss": box_loss, "reduction": reduction}
         given = _Operands("multibox_loss_backward", handle, arrays, background, box_weight, **choices)
         handle, priors = given.handle, given.labels.shape
         if not is_number and (dy := Part.of(grad_output, "grad_output")).shape:
             check_shape("grad_output", dy, priors if reduction == "none" else ())
-        d_offsets, d_scores = (
-            like(handle, x) if to is None else target(handle, to, None, x.shape)
-            for x, to in zip((given.boxes[0], given.classes[0]), outs, strict=True)
-        )
+        d_offsets: Part = target_like(handle, outs[0], given.boxes[0])
+        d_scores: Part = target_like(handle, outs[1], given.classes[0])
         for to in d_offsets, d_scores:
             check_kind("out", to, REAL)
         if out is not None and share_memory(d_offsets, d_scores):
             raise ArgumentError("the two arrays of out share memory")
-        scores, *settings = given.classes
+        settings: Any = given.classes[1:]
         if out is not None and share_memory(d_offsets, scores):  # they are read after it is written
             scores = ops.copy(scores, handle=handle)
         factors = new(handle, given.real, priors)
         _factors(grad_output, given.labels, reduction, out=factors, handle=handle)
         shared = factors[..., None], given.labels[..., None]
         axis = -1 if class_loss == "softmax" else None
-        return (
-            _box_slopes(*shared, *given.boxes, out=d_offsets, handle=handle),
-            _class_slopes(*shared, scores, *settings, axis=axis, out=d_scores, handle=handle),
-        )
+        _box_slopes(*shared, *given.boxes, out=d_offsets, handle=handle)
+        _class_slopes(*shared, scores, *settings, axis=axis, out=d_scores, handle=handle)
+        return d_offsets.array, d_scores.array

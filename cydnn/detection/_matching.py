@@ -5,19 +5,18 @@ from __future__ import annotations
 import math
 from collections.abc import Sequence
 from functools import lru_cache, partial
-from typing import Any, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
 
 from cydnn import ops
-from cydnn._kernels.arrays import begin, check_kind, new
+from cydnn._kernels.arrays import calling, check_kind, new
 from cydnn._kernels.launcher import Program
 from cydnn._kernels.parts import Part
 from cydnn._kernels.symbols import WHOLE, within
 from cydnn.detection._boxes import (
     LEFT_OUT,
     NO_OBJECT,
-    Array,
     boxes_at,
     broadcast,
     check_boxes,
@@ -28,8 +27,14 @@ from cydnn.detection._boxes import (
 )
 from cydnn.runtime import faults
 from cydnn.runtime.arguments import as_real
-from cydnn.runtime.errors import ArgumentError, named
+from cydnn.runtime.errors import ArgumentError
 from cydnn.runtime.layouts import Layout
+from cydnn.typing import Array, HostArray
+
+if TYPE_CHECKING:
+    from cydnn._kernels.symbols import Symbol
+    from cydnn.descriptors.handle import Handle
+    from cydnn.runtime.arrays import DeviceArray
 
 _BAD_BOX = (
     "box {index}, counted through the batch, is inverted or not finite, or has a label below -1; it "
@@ -40,18 +45,20 @@ _BAD_BOX = (
 class Matches(NamedTuple):
     """What `match` found for each prior. The arrays are (..., P), and `boxes` is (..., P, 4)."""
 
-    indices: Any
+    indices: DeviceArray
     """Its box's place in the image's list; -1 if it has none, and -2 if it is left out."""
-    overlaps: Any
+    overlaps: DeviceArray
     """Its greatest overlap with any box."""
-    labels: Any
+    labels: DeviceArray
     """Its box's label; or again -1 or -2."""
-    boxes: Any
+    boxes: DeviceArray
     """Its box; or if it has none, the prior itself."""
 
 
 @partial(ops.Formula, name=faults.worded("match", _BAD_BOX))
-def _checked(left: Any, top: Any, right: Any, bottom: Any, label: Any, number: Any) -> Any:
+def _checked(
+    left: Symbol, top: Symbol, right: Symbol, bottom: Symbol, label: Symbol, number: Symbol
+) -> Symbol:
     finite = ops.isfinite(right - left) & ops.isfinite(bottom - top)
     good = finite & (left <= right) & (top <= bottom) & (label >= 0)
     # The range is empty for a bad box, so that its number is reported.
@@ -59,8 +66,8 @@ def _checked(left: Any, top: Any, right: Any, bottom: Any, label: Any, number: A
 
 
 def _match_image(
-    priors: Array, boxes: Array, labels: Array, threshold: float, only_inside: bool
-) -> tuple[Array, ...]:
+    priors: HostArray, boxes: HostArray, labels: HostArray, threshold: float, only_inside: bool
+) -> tuple[HostArray, ...]:
     """What match.cu does."""
     left_out: Any = ((priors < 0) | (priors > 1)).any(1) & only_inside
     table = overlaps(priors[:, None], boxes) * (labels >= 0) * ~left_out[:, None]
@@ -92,13 +99,13 @@ def _program(real: np.dtype[Any], images: int, *geometry: int) -> Program:
 
 
 def match(
-    priors: Any,
-    boxes: Any,
-    labels: Any,
+    priors: Array,
+    boxes: Array,
+    labels: Array,
     threshold: float | None = 0.5,
     *,
     only_inside: bool = False,
-    handle: Any = None,
+    handle: Handle | None = None,
 ) -> Matches:
     """Match `priors` (..., P, 4) to the true `boxes` (..., G, 4), whose `labels` are (..., G).
 
@@ -107,8 +114,12 @@ def match(
     Each other prior then gets its best box, if their overlap is at least `threshold`; with None, none
     does. Of equals, the first wins. `only_inside` leaves out the priors that leave [0, 1].
     """
-    with named("match"):
-        handle, prior, box, label = begin("match", handle, priors=priors, boxes=boxes, labels=labels)
+    with calling("match", handle, priors=priors, boxes=boxes, labels=labels) as (
+        handle,
+        prior,
+        box,
+        label,
+    ):
         check_boxes("priors", prior, "P")
         check_boxes("boxes", box, "G")
         check_kind("labels", label, WHOLE)
@@ -129,7 +140,6 @@ def match(
         results = [new(handle, dtype, (*batch, count)) for dtype in (np.int64, real, np.int64)]
         results.append(new(handle, real, (*batch, count, 4)))
         geometry = count, prior_step, box_count, box_step, int(bool(only_inside))
-        _program(real, math.prod(batch), *geometry).run(
-            handle, [prior, box, checked], [*results, bounds, choices], [least]
-        )
+        kernel = _program(real, math.prod(batch), *geometry)
+        kernel.run(handle, [prior, box, checked], [*results, bounds, choices], [least])
         return Matches(*(part.array for part in results))

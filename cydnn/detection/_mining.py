@@ -6,12 +6,12 @@ import math
 from collections.abc import Sequence
 from fractions import Fraction
 from functools import lru_cache
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
 from cydnn import ops
-from cydnn._kernels.arrays import begin, check_kind, check_shape, new, target
+from cydnn._kernels.arrays import calling, check_kind, check_shape, new, target
 from cydnn._kernels.copying import assign
 from cydnn._kernels.launcher import Program
 from cydnn._kernels.parts import Part
@@ -27,63 +27,63 @@ from cydnn.detection._boxes import (
     program,
     real_for,
 )
-from cydnn.runtime.arguments import as_real
-from cydnn.runtime.errors import ArgumentError, ArgumentTypeError, named
-from cydnn.runtime.layouts import Layout, as_int
+from cydnn.runtime.arguments import as_int_in, as_real
+from cydnn.runtime.errors import ArgumentError, ArgumentTypeError
+from cydnn.runtime.layouts import Layout
+from cydnn.typing import Array, Out
+
+if TYPE_CHECKING:
+    from cydnn._kernels.symbols import Symbol
+    from cydnn.descriptors.handle import Handle
 
 _USUAL_RATIO = 3
 
 
-def _as_count(name: str, value: Any, most: int) -> int:
-    if as_int(value, name) < 0:
-        raise ArgumentError(f"{name} must be 0 or more, not {value}")
-    return min(int(value), most)
-
-
-def _order(handle: Any, scores: Part) -> Part:
-    """The places along the last axis, from the highest score down, in a row-major array."""
-    return Part.of(ops.sort(scores, descending=True, handle=handle)[1], "")
+def _order(handle: Handle | None, scores: Part[Array]) -> Part:
+    """The places along a whole array's last axis, from the highest score down. They are row-major."""
+    return Part.of(ops.sort(scores.array, descending=True, handle=handle)[1], "")
 
 
 @ops.Formula
-def _competing(loss: Any, label: Any, matched_too: bool) -> Any:
+def _competing(loss: Symbol, label: Symbol, matched_too: bool) -> Symbol:
     return ops.where(label >= NO_OBJECT if matched_too else label == NO_OBJECT, loss, -math.inf)
 
 
 @ops.Formula
-def _hardest(loss: Any, rank: Any, label: Any, size: Any) -> Any:
+def _hardest(loss: Symbol, rank: Symbol, label: Symbol, size: Symbol) -> Symbol:
     return ops.where((loss != -math.inf) & (rank < size), label, LEFT_OUT)
 
 
 @ops.Formula
-def _hardest_negatives(loss: Any, rank: Any, label: Any, numerator: Any, denominator: Any) -> Any:
+def _hardest_negatives(
+    loss: Symbol, rank: Symbol, label: Symbol, numerator: Symbol, denominator: Symbol
+) -> Symbol:
     size = ops.sum(label >= 0) * numerator // denominator
     return ops.where(label >= 0, label, _hardest(loss, rank, label, size))
 
 
 def mine(
-    losses: Any,
-    labels: Any,
+    losses: Array,
+    labels: Array,
     ratio: float | None = None,
     *,
     sample_size: int | None = None,
-    out: Any = None,
-    handle: Any = None,
-) -> Any:
+    out: Out | None = None,
+    handle: Handle | None = None,
+) -> Out:
     """The priors' `labels` (..., P), with -2 for those that are not hard enough to train on.
 
     Each image keeps its matched priors, and the floor(`ratio` * their number) of label -1 that have
     the highest `losses`. The ratio is 3 unless given. With `sample_size` in its place, it keeps just
     that many, matched or not. A loss of -inf is never chosen, and of equals the first is.
     """
-    with named("mine"):
-        handle, loss, label, to = begin("mine", handle, losses=losses, labels=labels, out_=out)
+    with calling("mine", handle, losses=losses, labels=labels, out_=out) as (handle, loss, label, _):
         check_kind("losses", loss, REAL)
         check_kind("labels", label, WHOLE)
         if not loss.shape:
             raise ArgumentError("losses must be (..., P), and has no axes")
         check_shape("labels", label, loss.shape)
-        count, to = loss.shape[-1], target(handle, to, np.int64, loss.shape)
+        count, to = loss.shape[-1], target(handle, out, np.int64, loss.shape)
         if to.dtype.kind != "i":
             raise ArgumentTypeError(f"out must be an array of signed ints, not of {to.dtype}")
         if sample_size is None:
@@ -93,11 +93,12 @@ def mine(
         elif ratio is not None:
             raise ArgumentError("give a ratio or a sample_size, and not both")
         else:
-            size = _as_count("sample_size", sample_size, count)
+            size = min(as_int_in(sample_size, "sample_size", 0), count)
 
         loss = Part.of(_competing(loss, label, sample_size is not None, handle=handle), "")
         ranks = new(handle, np.int64, loss.shape)
-        ops.put_along_axis(ranks, _order(handle, loss), Part.positions((count,)), handle=handle)
+        places: Any = Part.positions((count,))
+        ops.put_along_axis(ranks.array, _order(handle, loss).array, places, handle=handle)
         if sample_size is None:
             return _hardest_negatives(loss, ranks, label, *numbers, axis=-1, out=to, handle=handle)
         return _hardest(loss, ranks, label, size, out=to, handle=handle)
@@ -120,31 +121,30 @@ def _program(real: np.dtype[Any], images: int, count: int, step: int, limit: int
 
 
 def nms(
-    boxes: Any,
-    scores: Any,
+    boxes: Array,
+    scores: Array,
     threshold: float,
     top_k: int | None = None,
     *,
-    out: Any = None,
-    handle: Any = None,
-) -> Any:
+    out: Out | None = None,
+    handle: Handle | None = None,
+) -> Out:
     """The `scores` (..., P) of `boxes` (..., P, 4), with -inf for those that are suppressed.
 
     From the highest score down, a box is kept unless its intersection over union with a kept one
     exceeds `threshold`. Only the `top_k` highest take part, and none that is -inf. The leading axes
     broadcast.
     """
-    with named("nms"):
-        handle, box, score, to = begin("nms", handle, boxes=boxes, scores=scores, out_=out)
+    with calling("nms", handle, boxes=boxes, scores=scores, out_=out) as (handle, box, score, _):
         check_boxes("boxes", box, "P")
         check_kind("scores", score, REAL)
         count, real = box.shape[-2], real_for(box, score)
         if score.shape[-1:] != (count,):
             raise ArgumentError(f"scores must be (..., {count}), one a box, not {score.shape}")
         most = as_real(threshold, "threshold", 0, 1)
-        limit = count if top_k is None else _as_count("top_k", top_k, count)
+        limit = count if top_k is None else min(as_int_in(top_k, "top_k", 0), count)
         batch = broadcast("leading axes", boxes=box.shape[:-2], scores=score.shape[:-1])
-        to = target(handle, to, score.dtype, (*batch, count))
+        to = target(handle, out, score.dtype, (*batch, count))
 
         assign(handle, left := new(handle, real, to.shape), score)
         order = _order(handle, left)

@@ -3,16 +3,21 @@
 from __future__ import annotations
 
 from collections.abc import Iterable
-from typing import Any, NamedTuple
+from typing import TYPE_CHECKING, NamedTuple
 
 import numpy as np
 
 from cydnn import ops
 from cydnn._calls.operands import address
-from cydnn._kernels.arrays import begin
+from cydnn._kernels.arrays import calling
 from cydnn._kernels.parts import Part, Role
-from cydnn.runtime.errors import ArgumentError, named
-from cydnn.runtime.layouts import Layout, as_int
+from cydnn.runtime.arguments import as_int_in
+from cydnn.runtime.errors import ArgumentError
+from cydnn.runtime.layouts import Layout
+from cydnn.typing import Array
+
+if TYPE_CHECKING:
+    from cydnn.descriptors.handle import Handle
 
 PASSES = "write", "invert", "verify"
 
@@ -31,13 +36,13 @@ class MemoryReport(NamedTuple):
 
 
 def check_memory(
-    array: Any,
+    array: Array,
     passes: str | Iterable[str] = PASSES,
     *,
     pattern: int = 0x80,
     block_size: int = 16 << 20,
     max_addresses: int = 1024,
-    handle: Any = None,
+    handle: Handle | None = None,
 ) -> MemoryReport:
     """Test the memory of a dense array by moving inversions. **Its values are lost.**
 
@@ -45,8 +50,7 @@ def check_memory(
     writes the complement before it reads the next. "verify" goes down and reads the complement. So
     they find a bit that is stuck either way, and a write that lands in another block.
     """
-    handle, whole = begin("check_memory", handle, array=array)
-    with named("check_memory"):
+    with calling("check_memory", handle, array=array) as (handle, whole):
         names = list(passes) if isinstance(passes, Iterable) and type(passes) is not str else [passes]
         if not names or not all(isinstance(name, str) and name in PASSES for name in names):
             raise ArgumentError(f"passes must be one or more of {PASSES}, not {passes!r}")
@@ -54,11 +58,9 @@ def check_memory(
             raise ArgumentError(
                 f"the array must be one dense block, and has strides {whole.layout.strides}"
             )
-        if not 0 <= (pattern := as_int(pattern, "pattern")) < 256:
-            raise ArgumentError(f"pattern must be a byte, from 0 to 255, not {pattern}")
-        for name, value, least in ("block_size", block_size, 1), ("max_addresses", max_addresses, 0):
-            if as_int(value, name) < least:
-                raise ArgumentError(f"{name} must be at least {least}, not {value}")
+        pattern = as_int_in(pattern, "pattern", 0, 255)
+        block_size = as_int_in(block_size, "block_size", 1)
+        max_addresses = as_int_in(max_addresses, "max_addresses", 0)
 
         first, nbytes = address(array), whole.layout.nbytes
         errors, addresses = 0, list[int]()
@@ -66,7 +68,7 @@ def check_memory(
         for name in names:
             held = 255 - pattern if name == "verify" else pattern
             for start in reversed(starts) if name == "verify" else starts:
-                size = min(int(block_size), nbytes - start)
+                size = min(block_size, nbytes - start)
                 block = Part(array, Role(Layout.packed("uint8", (size,))), start)
                 if name != "write":
                     count = int(_count_wrong(block, held, handle=handle).to_host())

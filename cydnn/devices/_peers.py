@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from typing import Any
+from typing import TYPE_CHECKING, Any, cast
 
 from cydnn._calls.operands import apart, operands
 from cydnn._kernels.parts import Part
@@ -13,9 +13,14 @@ from cydnn.runtime.errors import ArgumentError, named
 from cydnn.runtime.launch import locate
 from cydnn.runtime.layouts import Layout
 from cydnn.runtime.streams import Stream
+from cydnn.typing import Array, DeviceLike, Out
+
+if TYPE_CHECKING:
+    from cydnn.descriptors.handle import Handle
+    from cydnn.runtime.arrays import DeviceArray
 
 
-def set_peer_access(device: Any, peer: Any, enabled: bool = True) -> None:
+def set_peer_access(device: DeviceLike, peer: DeviceLike, enabled: bool = True) -> None:
     """Let the GPU `device` address cydnn's arrays on the GPU `peer`, old and new; or stop that.
 
     Copies then need not go through the host, and a kernel may be given such an array's `ptr`.
@@ -35,7 +40,13 @@ def set_peer_access(device: Any, peer: Any, enabled: bool = True) -> None:
             )
 
 
-def copy(source: Any, device: Any = None, *, out: Any = None, handle: Any = None) -> Any:
+def copy(
+    source: Array,
+    device: DeviceLike | None = None,
+    *,
+    out: Out | None = None,
+    handle: Handle | None = None,
+) -> Out:
     """Any library's array, copied to a new one on `device`, or into `out` on whichever device.
 
     The copy runs on the stream of `handle`, which is the destination's, or else on its default
@@ -46,18 +57,16 @@ def copy(source: Any, device: Any = None, *, out: Any = None, handle: Any = None
         if out is not None:
             copies.check_alike(Part.of(out, "out").layout, layout)
         stream = _destination(device, out, handle)
-        if out is None:
-            out = allocate_layout(dense_like(layout), stream=stream)
+        to: Any = allocate_layout(dense_like(layout), stream=stream) if out is None else out
         if (home := locate(source)[2]) != stream._ordinal:
-            across(out, source, stream, Stream.from_handle(None, devices.public(home)))
-        elif apart(out, source):
-            copies.copy(out, source, stream)
+            across(to, source, stream, Stream.from_handle(None, devices.public(home)))
         else:
-            copies.copy(out, _packed(source, dense_like(layout), stream), stream)
-        return out
+            clear = source if apart(to, source) else _packed(source, dense_like(layout), stream)
+            copies.copy(to, clear, stream)
+        return cast(Out, to)
 
 
-def across(out: Any, source: Any, stream: Stream, source_stream: Stream) -> None:
+def across(out: Array, source: Array, stream: Stream, source_stream: Stream) -> None:
     """Copy between arrays of one shape and type, each on the device of its stream."""
     given, wanted = locate(source)[1], locate(out)[1]
     layout = dense_like(wanted)
@@ -68,12 +77,14 @@ def across(out: Any, source: Any, stream: Stream, source_stream: Stream) -> None
     if on_gpus:
         copies.between(target, source, stream, source_stream)
     elif not memory.is_dry():
-        copies.transfer(target, source.to_host(), stream, upload=True, blocking=True)
+        copies.transfer(
+            target, cast("DeviceArray", source).to_host(), stream, upload=True, blocking=True
+        )
     if target is not out:
         copies.copy(out, target, stream)
 
 
-def _destination(device: Any, out: Any, handle: Any) -> Stream:
+def _destination(device: DeviceLike | None, out: Array | None, handle: Handle | None) -> Stream:
     """The stream of the copy. All arguments that name a device must agree."""
     places = {} if device is None else {"device": devices.resolve(device)}
     if out is not None:
@@ -88,7 +99,7 @@ def _destination(device: Any, out: Any, handle: Any) -> Stream:
     return Stream.from_handle(None, next(map(devices.public, places.values()), None))
 
 
-def _packed(array: Any, layout: Layout, stream: Stream) -> Any:
+def _packed(array: Array, layout: Layout, stream: Stream) -> DeviceArray:
     packed = allocate_layout(layout, stream=stream)
     copies.copy(packed, array, stream)
     return packed

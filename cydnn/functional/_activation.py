@@ -9,10 +9,8 @@ from typing import TYPE_CHECKING, Any, Literal, TypeAlias
 
 from cydnn import ops
 from cydnn.descriptors.activation import ActivationDescriptor
-from cydnn.functional._operation import Operation, Recipe
-from cydnn.runtime.arguments import as_number, dense_like
+from cydnn.functional._operation import by_kernels
 from cydnn.runtime.errors import ArgumentError
-from cydnn.runtime.layouts import Layout
 from cydnn.typing import Array, Out
 
 if TYPE_CHECKING:
@@ -41,41 +39,15 @@ def as_activation(activation: ActivationLike) -> ActivationDescriptor | None:
     return ActivationDescriptor(*_IN_CUDNN.get(activation, (activation, None)))
 
 
-def _operations(
-    name: str, kernel: ops.Formula, gradient: ops.Formula, reads: str, coefficient: str = ""
-) -> tuple[Operation, Operation]:
-    """A function and its gradient, which `reads` its input or output. Both may take a `coefficient`."""
-
-    def forward(x: Layout, *given: float) -> Recipe:
-        x, numbers = dense_like(x), [as_number(value, coefficient, 0) for value in given]
-
-        def run(handle: Handle, x: Array, y: Array) -> None:
-            kernel(x, *numbers, out=y, handle=handle)
-
-        return Recipe(run, [x], [x], in_place=[0])
-
-    def backward(kept: Layout, dy: Layout, *given: float) -> Recipe:
-        kept, numbers = dense_like(kept), [as_number(value, coefficient, 0) for value in given]
-
-        def run(handle: Handle, kept: Array, dy: Array, dx: Array) -> None:
-            gradient(dy, kept, *numbers, out=dx, handle=handle)
-
-        return Recipe(run, [kept, kept], [kept], in_place=[1])
-
-    return Operation(name, forward, "input"), Operation(
-        f"{name}_backward", backward, f"{reads} grad_output"
-    )
-
-
 _clip = ops.Formula(lambda x, top=6.0: ops.clip(x, 0, top))
 _clip_slope = ops.Formula(lambda dy, x, top=6.0: ops.where((x <= 0) | (x > top), 0, dy))
-_RELU, _RELU_BACKWARD = _operations("relu", ops.relu, ops.relu_backward, "output")
-_RELU6, _RELU6_BACKWARD = _operations("relu6", _clip, _clip_slope, "input")
-_CLIPPED, _CLIPPED_BACKWARD = _operations("clipped_relu", _clip, _clip_slope, "input", "ceiling")
-_ELU, _ELU_BACKWARD = _operations("elu", ops.elu, ops.elu_backward, "output", "alpha")
-_SIGMOID, _SIGMOID_BACKWARD = _operations("sigmoid", ops.sigmoid, ops.sigmoid_backward, "output")
-_TANH, _TANH_BACKWARD = _operations("tanh", ops.tanh, ops.tanh_backward, "output")
-_SILU, _SILU_BACKWARD = _operations("silu", ops.silu, ops.silu_backward, "input")
+_RELU, _RELU_BACKWARD = by_kernels("relu", ops.relu, ops.relu_backward, "output")
+_RELU6, _RELU6_BACKWARD = by_kernels("relu6", _clip, _clip_slope, "input")
+_CLIPPED, _CLIPPED_BACKWARD = by_kernels("clipped_relu", _clip, _clip_slope, "input", "ceiling")
+_ELU, _ELU_BACKWARD = by_kernels("elu", ops.elu, ops.elu_backward, "output", "alpha")
+_SIGMOID, _SIGMOID_BACKWARD = by_kernels("sigmoid", ops.sigmoid, ops.sigmoid_backward, "output")
+_TANH, _TANH_BACKWARD = by_kernels("tanh", ops.tanh, ops.tanh_backward, "output")
+_SILU, _SILU_BACKWARD = by_kernels("silu", ops.silu, ops.silu_backward, "input")
 
 
 def relu(input: Array, *, out: Out | None = None, handle: Handle | None = None) -> Out:

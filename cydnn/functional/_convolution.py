@@ -185,7 +185,7 @@ def _backward_weight(x: Layout, dy: Layout, settings: _Backward, name: str = "in
 
 
 def _backward_bias(dy: Layout) -> Recipe:
-    dy, axes = by_channel("grad_output", dy)[0], (0, *range(2, len(dy.shape)))
+    dy, axes = by_channel(dy, "grad_output"), (0, *range(2, len(dy.shape)))
 
     def run(handle: Handle, dy: Array, db: Array) -> None:
         ops.sum(dy, axes, out=db, handle=handle)

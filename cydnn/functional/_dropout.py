@@ -11,7 +11,8 @@ from typing import TYPE_CHECKING, Any, Literal, overload
 import numpy as np
 
 from cydnn._calls.generated import cudnn as c
-from cydnn._calls.operands import address, result, spec
+from cydnn._calls.operands import address
+from cydnn._kernels.arrays import vector
 from cydnn.descriptors.dropout import DropoutDescriptor
 from cydnn.functional._layouts import flat
 from cydnn.functional._operation import Operation, Recipe, Through
@@ -75,7 +76,7 @@ class _Generator:
 
 
 def _new_states(handle: Handle) -> DeviceArray:
-    return result(handle, spec(Layout.packed("uint8", (c.cudnnDropoutGetStatesSize(handle),))))
+    return vector(handle, "uint8", c.cudnnDropoutGetStatesSize(handle))
 
 
 @lru_cache(64)

@@ -72,20 +72,9 @@ def with_stand_ins(
     if len(given) == 2 and given[0] == count:  # a row for each
         start = Part.positions((count,), given[1:])
     labels = new(handle, np.int32, (count * longest,))
-    table, (given_count,), (step,) = targets.table((), ()), targets.shape, targets.layout.strides
-    at, room = Part.along(0, longest, 2), count * longest
-    _MOVED(
-        table,
-        given_count,
-        step,
-        at,
-        sizes,
-        start,
-        new_start,
-        room,
-        out=labels.table((), ()),
-        handle=handle,
-    )
+    source = targets.table((), ()), targets.shape[0], targets.layout.strides[0]
+    places = Part.along(0, longest, 2), sizes, start, new_start, count * longest
+    _MOVED(*source, *places, out=labels.table((), ()), handle=handle)
     return labels.array, _AT_LEAST_ONE(sizes, handle=handle)
 
 

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import math
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -24,13 +23,11 @@ def flat(layout: Layout) -> TensorDescriptor:
     return tensor((1, 1, 1, layout.size), layout.dtype)
 
 
-def by_channel(name: str, layout: Layout) -> tuple[Layout, TensorDescriptor]:
-    """The dense layout of (N, C, anything), and a descriptor that merges the rest into two axes."""
-    if len(layout.shape) < 2 or 0 in layout.shape[1:2]:
+def by_channel(layout: Layout, name: str = "input") -> Layout:
+    """The dense layout of (N, C, anything), in its format."""
+    if len(layout.shape) < 2 or layout.shape[1] == 0:
         raise ArgumentError(f"{name} must be (N, C, ...) with C of 1 or more, not {layout.shape}")
-    (images, channels, *space), format = layout.shape, format_of(layout)
-    shape = images, channels, math.prod(space[:-1]), math.prod(space[-1:])
-    return Layout.packed(layout.dtype, layout.shape, format), tensor(shape, layout.dtype, format)
+    return Layout.packed(layout.dtype, layout.shape, format_of(layout))
 
 
 class Images(NamedTuple):

@@ -6,34 +6,15 @@ from typing import TYPE_CHECKING
 
 from cydnn import ops
 from cydnn.functional._layouts import by_channel
-from cydnn.functional._operation import Operation, Recipe
-from cydnn.runtime.layouts import Layout
+from cydnn.functional._operation import by_kernels
 from cydnn.typing import Array, Out
 
 if TYPE_CHECKING:
     from cydnn.descriptors.handle import Handle
 
 
-def _forward(x: Layout, size: int, alpha: float, beta: float, k: float) -> Recipe:
-    x, _ = by_channel("input", x)
-
-    def run(handle: Handle, x: Array, y: Array) -> None:
-        ops.local_response_norm(x, size, alpha, beta, k, out=y, handle=handle)
-
-    return Recipe(run, [x], [x])
-
-
-def _backward(x: Layout, dy: Layout, size: int, alpha: float, beta: float, k: float) -> Recipe:
-    x, _ = by_channel("input", x)
-
-    def run(handle: Handle, x: Array, dy: Array, dx: Array) -> None:
-        ops.local_response_norm_backward(dy, x, size, alpha, beta, k, out=dx, handle=handle)
-
-    return Recipe(run, [x, x], [x])
-
-
-_FORWARD = Operation("local_response_norm", _forward, "input")
-_BACKWARD = Operation("local_response_norm_backward", _backward, "input grad_output")
+_KERNELS = ops.local_response_norm, ops.local_response_norm_backward
+_FORWARD, _BACKWARD = by_kernels("local_response_norm", *_KERNELS, "input", dense=by_channel)
 
 
 def local_response_norm(

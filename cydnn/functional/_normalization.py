@@ -9,10 +9,11 @@ from cydnn import ops
 from cydnn._calls.families.normalization import PER_ACTIVATION, PERSISTENT, PLAIN, SPATIAL, Form
 from cydnn._calls.generated import normalization as c
 from cydnn._calls.operands import result, spec
+from cydnn._kernels.arrays import vector
 from cydnn._kernels.parts import Part
 from cydnn.functional._layouts import by_channel, tensor
 from cydnn.functional._operation import Operation, Recipe, Through, filled
-from cydnn.runtime.arguments import as_number, real_type
+from cydnn.runtime.arguments import as_number, format_of, real_type
 from cydnn.runtime.errors import ArgumentError
 from cydnn.runtime.layouts import Layout
 from cydnn.typing import Array, Out
@@ -45,7 +46,10 @@ class _Geometry:
     """The normalisation of x, and its calls. An absent weight is 1, and an absent bias 0."""
 
     def __init__(self, x: Layout, settings: _Settings) -> None:
-        self.x, self.desc = by_channel("input", x)
+        self.x = by_channel(x)
+        images, channels, *space = x.shape
+        merged = images, channels, math.prod(space[:-1]), math.prod(space[-1:])
+        self.desc = tensor(merged, x.dtype, format_of(x))
         self.eps, self.format = as_number(settings.eps, "eps", 0), self.x.format or "NCHW"
         mode = PERSISTENT if self.format == "NHWC" else SPATIAL
         if settings.per_activation or math.prod(x.shape[2:]) == 1:
@@ -68,7 +72,7 @@ class _Geometry:
     def _memory(self, handle: Handle, size: int) -> tuple[Any, int, DeviceArray | None, int]:
         """The workspace and the reserve. Only a fused add leaves anything in that for backward."""
         spare = self.form.reserve_size(handle, None, self.desc)
-        reserve = result(handle, spec(Layout.packed("uint8", (spare,)))) if spare else None
+        reserve = vector(handle, "uint8", spare) if spare else None
         return handle._scratch(size), size, reserve, spare
 
     def infer(

@@ -16,7 +16,7 @@ from cydnn._calls.keys import ByValue
 from cydnn._calls.operands import address, apart, operands, repacked, result, spec
 from cydnn.functional._layouts import flat
 from cydnn.runtime import copies
-from cydnn.runtime.arguments import check_given
+from cydnn.runtime.arguments import as_number, check_given, dense_like
 from cydnn.runtime.arrays import DeviceArray
 from cydnn.runtime.errors import ArgumentError, ArgumentTypeError, Error
 from cydnn.runtime.layouts import Layout
@@ -172,15 +172,50 @@ def _run(
         written = out
     else:
         written = result(handle, outputs[0].working)
-    others = [result(handle, slot.working) for slot in outputs[1:]]
+    others: list[Array] = [result(handle, slot.working) for slot in outputs[1:]]
     recipe.run(handle, *extras, *taken, written, *others)
     for at in recipe.updates:
         if (slot := inputs[at]) is not None:
             slot.deliver(handle, taken[at], arrays[at])
-    delivered = [outputs[0].deliver(handle, written, out)]
-    for at, array in enumerate(others, 1):
-        delivered.append(outputs[at].deliver(handle, array, None))
-    return tuple(delivered)
+    if others:
+        others = [outputs[at].deliver(handle, array, None) for at, array in enumerate(others, 1)]
+    return outputs[0].deliver(handle, written, out), *others
+
+
+def by_kernels(
+    name: str,
+    kernel: Callable[..., object],
+    gradient: Callable[..., object],
+    reads: str,
+    coefficient: str = "",
+    dense: Callable[[Layout], Layout] = dense_like,
+) -> tuple[Operation, Operation]:
+    """A function of `ops` that keeps the shape, and its gradient, which `reads` its input or output.
+
+    Both get the call's settings. If that is one `coefficient`, it must not be negative.
+    """
+
+    def checked(settings: Sequence[float]) -> Sequence[float]:
+        return [as_number(settings[0], coefficient, 0)] if coefficient else settings
+
+    def forward(x: Layout, *given: float) -> Recipe:
+        x, settings = dense(x), checked(given)
+
+        def run(handle: Handle, x: Array, y: Array) -> None:
+            kernel(x, *settings, out=y, handle=handle)
+
+        return Recipe(run, [x], [x], in_place=[0])
+
+    def backward(kept: Layout, dy: Layout, *given: float) -> Recipe:
+        kept, settings = dense(kept), checked(given)
+
+        def run(handle: Handle, kept: Array, dy: Array, dx: Array) -> None:
+            gradient(dy, kept, *settings, out=dx, handle=handle)
+
+        return Recipe(run, [kept, kept], [kept], in_place=[1])
+
+    arrays = f"{reads} grad_output"
+    return Operation(name, forward, "input"), Operation(f"{name}_backward", backward, arrays)
 
 
 def _may_write(out: Array, taken: list[Any], in_place: Sequence[int]) -> bool:

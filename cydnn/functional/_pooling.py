@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from typing import TYPE_CHECKING, Literal, NamedTuple
+from typing import TYPE_CHECKING, Any, Literal, NamedTuple
 
 from cydnn import ops
 from cydnn._calls.families.pooling import Pooling, check_padding, check_settings
@@ -76,7 +76,8 @@ def _max_backward(x: Layout, dy: Layout, settings: _Settings) -> Recipe:
     g = _Geometry(x, settings)
 
     def run(handle: Handle, *arrays: Array) -> None:
-        x, dy, dx = arrays if g.batched else (Part.of(array, "")[None, ...] for array in arrays)
+        batches: Any = arrays if g.batched else [Part.of(array, "")[None, ...] for array in arrays]
+        x, dy, dx = batches
         ops.max_pool_backward(
             dy, x, g.window, g.stride, g.padding, ceil_mode=g.ceil, out=dx, handle=handle
         )

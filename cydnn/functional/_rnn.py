@@ -14,6 +14,7 @@ from cydnn._calls.generated import kinds
 from cydnn._calls.keys import Fixed
 from cydnn._calls.operands import address, apart, operands, repacked, result, spec
 from cydnn._calls.options import MATH_TYPE, as_data_type
+from cydnn._kernels.arrays import vector
 from cydnn.descriptors.rnn import RNNDescriptor
 from cydnn.descriptors.rnn_weights import RNNWeights
 from cydnn.functional._dropout import GENERATOR
@@ -166,7 +167,7 @@ class RNNState:
         if self._mode == c.CUDNN_FWD_MODE_INFERENCE:
             reserve = 0
         elif self._reserve is None:
-            self._reserve = result(handle, spec(Layout.packed("uint8", (reserve,))))
+            self._reserve = vector(handle, "uint8", reserve)
         handle._pin((self._descriptor, self._batch, self._reserve))
         return work, handle._scratch(work), reserve, self._reserve
 

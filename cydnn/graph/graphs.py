@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from contextlib import suppress
-from typing import Any, Unpack
+from typing import TYPE_CHECKING, Any, Literal, Unpack
 
 import numpy as np
 
@@ -18,6 +19,16 @@ from cydnn.tuning.plan import Plan
 from cydnn.tuning.problems import PlanOptions, SearchOptions
 from cydnn.tuning.results import SearchResults
 from cydnn.tuning.ways import FULL_ALIGNMENT
+from cydnn.typing import DeviceLike, MathType, StreamLike
+
+if TYPE_CHECKING:
+    from numpy.typing import ArrayLike
+
+    from cydnn._backend.engines import LoweredGraph
+    from cydnn._backend.symbolic import Tensor
+    from cydnn.descriptors.handle import Handle
+    from cydnn.tuning.candidates import Candidate
+    from cydnn.tuning.choices import Choice
 
 _HEURISTICS = Option(
     "mode", A=t.CUDNN_HEUR_MODE_A, B=t.CUDNN_HEUR_MODE_B, fallback=t.CUDNN_HEUR_MODE_FALLBACK
@@ -31,13 +42,24 @@ class OperationGraph:
     its convolution, and "fma" keeps float32 off TF32.
     """
 
-    def __init__(self, inputs: Any, outputs: Any, *, math_type: Any = None) -> None:
+    def __init__(
+        self,
+        inputs: Tensor | Sequence[Tensor],
+        outputs: Tensor | Sequence[Tensor],
+        *,
+        math_type: MathType | t.cudnnMathType_t | None = None,
+    ) -> None:
         self.problem = GraphProblem.of(inputs, outputs, math_type=math_type)
 
     def __repr__(self) -> str:
         return f"<OperationGraph {self.problem}>"
 
-    def plan(self, handle: Any, choice: Any = None, **terms: Unpack[PlanOptions]) -> Plan:
+    def plan(
+        self,
+        handle: Handle,
+        choice: Choice | Candidate | int | None = None,
+        **terms: Unpack[PlanOptions],
+    ) -> Plan:
         """A plan for an `Engine`; or else the searched winner, or the heuristics' first that builds.
 
         The terms are `deterministic` and `workspace_limit`. If no engine takes the graph, the error
@@ -45,16 +67,18 @@ class OperationGraph:
         """
         return self.problem.plan(handle, choice, **terms)
 
-    def search(self, handle: Any, **options: Unpack[SearchOptions]) -> SearchResults:
+    def search(self, handle: Handle, **options: Unpack[SearchOptions]) -> SearchResults:
         """Time the engines that the heuristics list. The options are those of `cydnn.search`."""
         return self.problem.search(handle, **options)
 
-    def heuristics(self, handle: Any, mode: Any = "A") -> list[Engine]:
+    def heuristics(
+        self, handle: Handle, mode: Literal["A", "B", "fallback"] | t.cudnnBackendHeurMode_t = "A"
+    ) -> list[Engine]:
         """The engines with their knobs that mode "A", "B" or "fallback" proposes, best first."""
         found = self._lowered(handle).suggestions([_HEURISTICS.member(mode)])
         return [configuration.engine for configuration in found]
 
-    def engines(self, handle: Any) -> list[EngineInfo]:
+    def engines(self, handle: Handle) -> list[EngineInfo]:
         """The engines for graphs of this kind, with their notes and the ranges of their knobs."""
         graph, found = self._lowered(handle), []
         for number in range(graph.engine_count):
@@ -62,14 +86,16 @@ class OperationGraph:
                 found.append(graph.describe(number))
         return found
 
-    def empty_outputs(self, *, device: Any = None, stream: Any = None) -> list[DeviceArray]:
+    def empty_outputs(
+        self, *, device: DeviceLike | None = None, stream: StreamLike | None = None
+    ) -> list[DeviceArray]:
         """An uninitialised array for each output."""
         layouts = self.problem.layouts[-self.problem.outputs :]
         return [allocate_layout(layout, device, stream) for layout in layouts]
 
-    def evaluate(self, *inputs: Any) -> list[np.ndarray[Any, Any]]:
+    def evaluate(self, *inputs: ArrayLike) -> list[np.ndarray[Any, Any]]:
         """The outputs in float64, from NumPy arrays, by `cydnn.reference`."""
         return self.problem.evaluate(*inputs)
 
-    def _lowered(self, handle: Any) -> Any:
+    def _lowered(self, handle: Handle) -> LoweredGraph:
         return self.problem.lowered(as_handle(handle, "OperationGraph"), FULL_ALIGNMENT)

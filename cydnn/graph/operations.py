@@ -2,24 +2,47 @@
 
 from __future__ import annotations
 
-from typing import Any, NamedTuple
+from typing import Literal, NamedTuple, TypeAlias, TypedDict, Unpack, cast
 
 import numpy as np
 
 from cydnn._backend import operations as backend
 from cydnn._backend.composites import Softmax
-from cydnn._backend.symbolic import Tensor, apply, number_of, pointwise, tensor_of
+from cydnn._backend.symbolic import Tensor, apply, pointwise, tensor_of
 from cydnn._calls.families.arithmetic import REDUCTION
 from cydnn._calls.families.convolution import Convolution
 from cydnn._calls.generated import kinds
+from cydnn._calls.generated import types as t
 from cydnn.descriptors.convolution import ConvolutionDescriptor
+from cydnn.runtime.arguments import as_axis, as_number
 from cydnn.runtime.errors import ArgumentError
-from cydnn.runtime.layouts import as_int, as_ints, as_shape
+from cydnn.runtime.layouts import as_ints, as_shape
+from cydnn.typing import ConvolutionMode, DTypeLike, IntsLike, MathType, ReduceOp
 
-_KEYWORDS = "padding", "stride", "dilation", "groups", "mode", "compute_type", "math_type"
+NormMode: TypeAlias = Literal["layer", "rms", "instance", "batch"] | t.cudnnBackendNormMode_t
+ResampleMode: TypeAlias = Literal["max", "average", "average_exclude_padding"] | t.cudnnResampleMode_t
 
 
-def _settings(conv: Any, like: Tensor, settings: dict[str, Any]) -> Convolution:
+class Settings(TypedDict, total=False):
+    """The keywords of a `ConvolutionDescriptor`."""
+
+    padding: IntsLike
+    stride: IntsLike
+    dilation: IntsLike
+    groups: int
+    mode: ConvolutionMode | t.cudnnConvolutionMode_t
+    compute_type: DTypeLike | t.cudnnDataType_t | None
+    math_type: MathType | t.cudnnMathType_t
+
+
+_KEYWORDS = tuple(Settings.__annotations__)
+
+
+def _result(operation: backend.Operation, *inputs: Tensor) -> Tensor:
+    return cast(Tensor, apply(operation, *inputs)[0])
+
+
+def _settings(conv: ConvolutionDescriptor | None, like: Tensor, settings: Settings) -> Convolution:
     if unknown := settings.keys() - _KEYWORDS:
         raise ArgumentError(
             f"a convolution has no setting {min(unknown)}; it has {', '.join(_KEYWORDS)}"
@@ -32,7 +55,9 @@ def _settings(conv: Any, like: Tensor, settings: dict[str, Any]) -> Convolution:
     return contents.for_float64() if conv._follows and like.dtype == np.float64 else contents
 
 
-def convolution(x: Tensor, w: Tensor, conv: Any = None, **settings: Any) -> Tensor:
+def convolution(
+    x: Tensor, w: Tensor, conv: ConvolutionDescriptor | None = None, **settings: Unpack[Settings]
+) -> Tensor:
     """y (N, K, spatial) from x (N, C, spatial) and w (K, C / groups, window).
 
     Give a `ConvolutionDescriptor`, or its keywords, such as `padding` and `stride`.
@@ -40,25 +65,33 @@ def convolution(x: Tensor, w: Tensor, conv: Any = None, **settings: Any) -> Tens
     x, w = tensor_of(x, "convolution: x"), tensor_of(w, "convolution: w")
     contents = _settings(conv, x, settings)
     operation = backend.Convolve("forward", contents, contents.output_shape(x.shape, w.shape))
-    return apply(operation, x, w)[0]
+    return _result(operation, x, w)
 
 
 def convolution_backward_data(
-    w: Tensor, dy: Tensor, x_shape: Any, conv: Any = None, **settings: Any
+    w: Tensor,
+    dy: Tensor,
+    x_shape: IntsLike,
+    conv: ConvolutionDescriptor | None = None,
+    **settings: Unpack[Settings],
 ) -> Tensor:
     """The gradient of sum(convolution(x, w) * dy) by x."""
     w, dy = (tensor_of(x, "convolution_backward_data") for x in (w, dy))
     operation = backend.Convolve("backward_data", _settings(conv, dy, settings), as_shape(x_shape))
-    return apply(operation, w, dy)[0]
+    return _result(operation, w, dy)
 
 
 def convolution_backward_filter(
-    x: Tensor, dy: Tensor, w_shape: Any, conv: Any = None, **settings: Any
+    x: Tensor,
+    dy: Tensor,
+    w_shape: IntsLike,
+    conv: ConvolutionDescriptor | None = None,
+    **settings: Unpack[Settings],
 ) -> Tensor:
     """The gradient of sum(convolution(x, w) * dy) by w."""
     x, dy = (tensor_of(a, "convolution_backward_filter") for a in (x, dy))
     operation = backend.Convolve("backward_filter", _settings(conv, x, settings), as_shape(w_shape))
-    return apply(operation, x, dy)[0]
+    return _result(operation, x, dy)
 
 
 def relu(x: Tensor, **settings: float) -> Tensor:
@@ -66,52 +99,55 @@ def relu(x: Tensor, **settings: float) -> Tensor:
     return pointwise("relu", x, **settings)
 
 
-def where(condition: Tensor, a: Any, b: Any) -> Tensor:
+def where(condition: Tensor, a: Tensor | float, b: Tensor | float) -> Tensor:
     """a where the condition holds, and else b."""
     return pointwise("binary_select", a, b, condition)
 
 
-def reduce(op: Any, x: Tensor, axis: Any = None) -> Tensor:
+def reduce(op: ReduceOp | t.cudnnReduceTensorOp_t, x: Tensor, axis: IntsLike | None = None) -> Tensor:
     """`op`, as in `ReduceTensorDescriptor`, over one axis, several, or all. They stay, with size 1.
 
     The result is float32, unless x is float64.
     """
     rank = len(tensor_of(x, "reduce: x").shape)
     axes = {_axis("reduce", x, a) for a in (range(rank) if axis is None else as_ints(axis, "axis"))}
-    return apply(backend.Reduce(REDUCTION.word(REDUCTION.member(op)), tuple(sorted(axes))), x)[0]
+    return _result(backend.Reduce(REDUCTION.word(REDUCTION.member(op)), tuple(sorted(axes))), x)
 
 
 def softmax(x: Tensor, axis: int = -1) -> Tensor:
     """exp(x) over its sum along an axis. cuDNN takes it between two products, as attention."""
-    return apply(Softmax(_axis("softmax", x, axis)), x)[0]
+    return _result(Softmax(_axis("softmax", x, axis)), x)
 
 
 def index(x: Tensor, axis: int) -> Tensor:
     """The int32 index along an axis of each element of x, whose values play no part."""
-    return apply(backend.Index(_axis("index", x, axis) - len(x.shape)), x)[0]
+    return _result(backend.Index(_axis("index", x, axis) - len(x.shape)), x)
 
 
-def reshape(x: Tensor, shape: Any) -> Tensor:
+def reshape(x: Tensor, shape: IntsLike) -> Tensor:
     """The elements of a row-major tensor, in their order, under another shape."""
-    return apply(backend.Reshape(as_shape(shape)), tensor_of(x, "reshape: x"))[0]
+    return _result(backend.Reshape(as_shape(shape)), tensor_of(x, "reshape: x"))
 
 
-def transpose(x: Tensor, axes: Any) -> Tensor:
+def transpose(x: Tensor, axes: IntsLike) -> Tensor:
     """The same memory with its axes in another order."""
     order = tuple(_axis("transpose", x, axis) for axis in as_ints(axes, "axes"))
     if sorted(order) != list(range(len(tensor_of(x, "transpose: x").shape))):
         raise ArgumentError(f"transpose: {axes} must name each axis of {x.shape} once")
-    return apply(backend.Reshape(tuple(x.shape[axis] for axis in order), order), x)[0]
+    return _result(backend.Reshape(tuple(x.shape[axis] for axis in order), order), x)
 
 
 def _axis(function: str, x: Tensor, axis: int) -> int:
-    rank = len(tensor_of(x, f"{function}: x").shape)
-    if not -rank <= as_int(axis, "axis") < rank:
-        raise ArgumentError(f"{function}: {x.shape} has no axis {axis}")
-    return int(axis) % rank
+    return as_axis(axis, f"{function}: axis", tensor_of(x, f"{function}: x").shape)
 
 
-def resample(x: Tensor, mode: Any, window: Any, padding: Any = 0, stride: Any = None) -> Tensor:
+def resample(
+    x: Tensor,
+    mode: ResampleMode,
+    window: IntsLike,
+    padding: IntsLike = 0,
+    stride: IntsLike | None = None,
+) -> Tensor:
     """The "max", "average" or "average_exclude_padding" of each window of x (N, C, spatial).
 
     The stride is the window unless given.
@@ -120,7 +156,7 @@ def resample(x: Tensor, mode: Any, window: Any, padding: Any = 0, stride: Any = 
     given = {"window": window, "padding": padding, "stride": window if stride is None else stride}
     geometry = (as_ints(value, name, axes) for name, value in given.items())
     word = backend.RESAMPLE.word(backend.RESAMPLE.member(mode))
-    return apply(backend.Resample(word, *geometry), x)[0]
+    return _result(backend.Resample(word, *geometry), x)
 
 
 class Normalized(NamedTuple):
@@ -140,7 +176,7 @@ class NormalizationGradients(NamedTuple):
 
 
 def normalization(
-    mode: Any, x: Tensor, scale: Tensor, bias: Tensor | None = None, epsilon: float = 1e-5
+    mode: NormMode, x: Tensor, scale: Tensor, bias: Tensor | None = None, epsilon: float = 1e-5
 ) -> Normalized:
     """y = scale * (x - mean) / sqrt(variance + epsilon) + bias, by x's own statistics.
 
@@ -150,13 +186,11 @@ def normalization(
     """
     tensors = _tensors("normalization", x=x, scale=scale, bias=bias)
     operation = backend.Normalize(backend.NORM.word(backend.NORM.member(mode)))
-    if (epsilon := number_of(epsilon, "normalization: epsilon")) < 0:
-        raise ArgumentError(f"normalization: epsilon must be 0 or more, not {epsilon}")
-    return Normalized(*apply(operation, *tensors, epsilon))
+    return Normalized(*apply(operation, *tensors, as_number(epsilon, "normalization: epsilon", 0)))
 
 
 def normalization_backward(
-    mode: Any, dy: Tensor, x: Tensor, scale: Tensor, mean: Tensor | None, inverse_deviation: Tensor
+    mode: NormMode, dy: Tensor, x: Tensor, scale: Tensor, mean: Tensor | None, inverse_deviation: Tensor
 ) -> NormalizationGradients:
     """The gradients of `normalization`, from the statistics that it gave."""
     tensors = _tensors(
@@ -166,7 +200,7 @@ def normalization_backward(
     return NormalizationGradients(*apply(operation, *tensors))
 
 
-def _tensors(function: str, **given: Any) -> list[Tensor | None]:
+def _tensors(function: str, **given: Tensor | None) -> list[Tensor | None]:
     return [
         None if x is None and name in ("bias", "mean") else tensor_of(x, f"{function}: {name}")
         for name, x in given.items()

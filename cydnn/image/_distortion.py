@@ -2,15 +2,20 @@
 
 from __future__ import annotations
 
-from typing import Any
+from collections.abc import Sequence
+from typing import TYPE_CHECKING
 
 from cydnn import ops
-from cydnn._kernels.arrays import begin
+from cydnn._kernels.arrays import calling, real_target
 from cydnn._kernels.parts import Part
 from cydnn._kernels.symbols import shifted
-from cydnn.image._results import result_for
 from cydnn.runtime.arguments import as_real, as_reals
-from cydnn.runtime.errors import ArgumentError, named
+from cydnn.runtime.errors import ArgumentError
+from cydnn.typing import Array, Out
+
+if TYPE_CHECKING:
+    from cydnn._kernels.symbols import Symbol
+    from cydnn.descriptors.handle import Handle
 
 _WHITE, _GREY = 255, 128
 _DRAWS = 7  # for each image: whether and how much for each of the three changes, and their order
@@ -18,18 +23,18 @@ _DRAWS = 7  # for each image: whether and how much for each of the three changes
 
 @ops.Formula
 def _distort(
-    x: Any,
-    draws: Any,
-    p_shift: Any,
-    p_contrast: Any,
-    p_gamma: Any,
-    most_shift: Any,
-    least_contrast: Any,
-    most_contrast: Any,
-    least_gamma: Any,
-    most_gamma: Any,
-) -> Any:
-    def drawn(n: int, p: Any, low: Any, high: Any, otherwise: float) -> Any:
+    x: Symbol,
+    draws: Symbol,
+    p_shift: Symbol,
+    p_contrast: Symbol,
+    p_gamma: Symbol,
+    most_shift: Symbol,
+    least_contrast: Symbol,
+    most_contrast: Symbol,
+    least_gamma: Symbol,
+    most_gamma: Symbol,
+) -> Symbol:
+    def drawn(n: int, p: Symbol, low: Symbol, high: Symbol, otherwise: float) -> Symbol:
         whether, share = shifted(draws, 2 * n, True), shifted(draws, 2 * n + 1, True)
         return ops.where(whether < p, low + (high - low) * share, otherwise)
 
@@ -39,7 +44,7 @@ def _distort(
     contrast_first = shifted(draws, _DRAWS - 1, True) < 0.5
 
     # What should stay as it is must do so exactly, or `floor` would take a whole level off it.
-    def stretched(v: Any, now: Any) -> Any:
+    def stretched(v: Symbol, now: Symbol) -> Symbol:
         gain = ops.where(now, 514 * u / (_WHITE * (259 - u)), 0)  # the factor less 1
         return ops.clip(v + gain * (v - _GREY), 0, _WHITE)
 
@@ -48,7 +53,7 @@ def _distort(
     return stretched(v, ~contrast_first)
 
 
-def _range(name: str, value: Any, least: float, most: float) -> list[float]:
+def _range(name: str, value: object, least: float, most: float) -> list[float]:
     low, high = as_reals(value, name, 2, least, most)
     if low > high:
         raise ArgumentError(f"{name} must be (low, high), not {value!r}")
@@ -56,16 +61,16 @@ def _range(name: str, value: Any, least: float, most: float) -> list[float]:
 
 
 def distort(
-    input: Any,
+    input: Array,
     brightness: float = 32,
-    contrast: Any = (0.5, 1.5),
-    gamma: Any = (0.5, 1.5),
-    p: Any = 0.5,
+    contrast: float | Sequence[float] = (0.5, 1.5),
+    gamma: float | Sequence[float] = (0.5, 1.5),
+    p: float | Sequence[float] = 0.5,
     *,
     generator: ops.Generator | None = None,
-    out: Any = None,
-    handle: Any = None,
-) -> Any:
+    out: Out | None = None,
+    handle: Handle | None = None,
+) -> Out:
     """A batch (N, ...) of values v from 0 to 255, with three random changes to each image.
 
     Each happens with the probability `p`, which may be a triple, and clips to 0 and 255. The first is
@@ -75,8 +80,7 @@ def distort(
       uniform in the range `contrast`;
     - floor(255 * (v / 255) ** (1 / g)), with g uniform in the range `gamma`. The floor always happens.
     """
-    with named("distort"):
-        handle, x, to = begin("distort", handle, input=input, out_=out)
+    with calling("distort", handle, input=input, out_=out) as (handle, x, _):
         if not x.shape:
             raise ArgumentError("input must be a batch (N, ...), and has no axes")
         settings = (
@@ -85,7 +89,7 @@ def distort(
             *_range("contrast", contrast, 0, 2),
             *_range("gamma", gamma, 0.001, 1000),
         )
-        to, others = result_for(handle, to, x, x.shape), len(x.shape) - 1
+        to, others = real_target(handle, out, x, x.shape), len(x.shape) - 1
         draws = ops.uniform(size=(x.shape[0], _DRAWS), generator=generator, handle=handle)
         table = Part.of(draws, "").table((x.shape[0], *[1] * others), (_DRAWS, *[0] * others))
         return _distort(x, table, *settings, out=to, handle=handle)

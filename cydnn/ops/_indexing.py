@@ -3,11 +3,11 @@
 from __future__ import annotations
 
 import numbers
-from typing import Any
+from typing import TYPE_CHECKING
 
 import numpy as np
 
-from cydnn._kernels.arrays import begin, check_kind, check_shape, like, new, sums_type, target
+from cydnn._kernels.arrays import calling, check_kind, check_shape, new, sums_type, target, target_like
 from cydnn._kernels.copying import assign, fill_value, writing
 from cydnn._kernels.formula import Formula
 from cydnn._kernels.parts import Part
@@ -15,15 +15,23 @@ from cydnn._kernels.symbols import KINDS, WHOLE, kind_of, scattered, shifted, wi
 from cydnn.ops._elementwise import where
 from cydnn.runtime.arguments import as_axis
 from cydnn.runtime.dtypes import as_dtype
-from cydnn.runtime.errors import ArgumentError, ArgumentTypeError, named
+from cydnn.runtime.errors import ArgumentError, ArgumentTypeError
 from cydnn.runtime.layouts import Ints, as_int
+from cydnn.typing import Array, DTypeLike, Out
+
+if TYPE_CHECKING:
+    from cydnn._kernels.symbols import Symbol
+    from cydnn.descriptors.handle import Handle
+    from cydnn.runtime.arrays import DeviceArray
 
 
 class Indexed:
     """The formulas of one function. Where it `wraps`, a negative index counts from the end."""
 
     def __init__(self, name: str, *, wraps: bool = True, adds: bool = False) -> None:
-        def place(index: Any, size: Any, step: Any, skipped: Any = None) -> tuple[Any, Any]:
+        def place(
+            index: Symbol, size: Symbol, step: Symbol, skipped: Symbol | None = None
+        ) -> tuple[Symbol, Symbol]:
             valid = within(index, -size if wraps else 0, size, skipped is None or index != skipped)
             return where(index < 0, index + size, index) * step, valid
 
@@ -50,10 +58,15 @@ def _spread(table: Part, indices: Part, axis: int) -> tuple[Ints, Part, Part]:
 
 
 def _take(
-    function: str, formulas: Indexed, x: Any, indices: Any, axis: Any, out: Any, handle: Any
-) -> Any:
-    with named(function):
-        handle, table, index, _ = begin(function, handle, x=x, indices=indices, out_=out)
+    function: str,
+    formulas: Indexed,
+    x: Array,
+    indices: Array,
+    axis: int,
+    out: Out | None,
+    handle: Handle | None,
+) -> Out:
+    with calling(function, handle, x=x, indices=indices, out_=out) as (handle, table, index, _):
         axis = as_axis(axis, "axis", table.shape)
         shape, seen, index = _spread(table, index, axis)
         to = target(handle, out, table.dtype, shape)
@@ -63,15 +76,15 @@ def _take(
 
 
 def _add(
-    handle: Any,
+    handle: Handle | None,
     formulas: Indexed,
-    to: Part,
-    start: Any,
+    to: Part[Out],
+    start: Part | float,
     axis: int,
     index: Part,
     source: Part,
     *skipped: int,
-) -> Any:
+) -> Out:
     """to = start, plus the rows of `source` at the indices. The sums have at least 32 bits."""
     check_shape("the source", source, _spread(to, index, axis)[0])
     if KINDS.index(kind_of(to.dtype)) < max(KINDS.index(kind_of(source.dtype)), KINDS.index(WHOLE)):
@@ -91,45 +104,51 @@ _EMBEDDING = Indexed("embedding", wraps=False)
 _EMBEDDING_BACKWARD = Indexed("embedding_backward", wraps=False, adds=True)
 
 
-def take(x: Any, indices: Any, axis: int = 0, *, out: Any = None, handle: Any = None) -> Any:
+def take(
+    x: Array, indices: Array, axis: int = 0, *, out: Out | None = None, handle: Handle | None = None
+) -> Out:
     """The entries of x along an axis at `indices`, whose axes take that axis's place."""
     return _take("take", _TAKE, x, indices, axis, out, handle)
 
 
 def index_add(
-    x: Any, axis: int, indices: Any, source: Any, *, out: Any = None, handle: Any = None
-) -> Any:
+    x: Array,
+    axis: int,
+    indices: Array,
+    source: Array,
+    *,
+    out: Out | None = None,
+    handle: Handle | None = None,
+) -> Out:
     """x with `source` added at `indices` along an axis: from zeros, the gradient of `take`.
 
     Repeated indices add up, in an order that may differ from run to run. `out` may be x.
     """
-    with named("index_add"):
-        handle, start, index, added, _ = begin(
-            "index_add", handle, x=x, indices=indices, source=source, out_=out
-        )
-        to = like(handle, start) if out is None else target(handle, out, start.dtype, start.shape)
+    arrays = {"x": x, "indices": indices, "source": source, "out_": out}
+    with calling("index_add", handle, **arrays) as (handle, start, index, added, _):
+        to = target_like(handle, out, start, start.dtype)
         return _add(handle, _INDEX_ADD, to, start, as_axis(axis, "axis", start.shape), index, added)
 
 
-def embedding(input: Any, weight: Any, *, out: Any = None, handle: Any = None) -> Any:
+def embedding(
+    input: Array, weight: Array, *, out: Out | None = None, handle: Handle | None = None
+) -> Out:
     """The rows of `weight` at the indices in `input`, none of which may be negative."""
     return _take("embedding", _EMBEDDING, weight, input, 0, out, handle)
 
 
 def embedding_backward(
-    grad_output: Any,
-    input: Any,
+    grad_output: Array,
+    input: Array,
     num_embeddings: int,
     padding_idx: int | None = None,
     *,
-    out: Any = None,
-    handle: Any = None,
-) -> Any:
+    out: Out | None = None,
+    handle: Handle | None = None,
+) -> Out:
     """The gradient of `embedding` by its weight, in which the row `padding_idx` stays 0."""
-    with named("embedding_backward"):
-        handle, dy, index, _ = begin(
-            "embedding_backward", handle, grad_output=grad_output, input=input, out_=out
-        )
+    arrays = {"grad_output": grad_output, "input": input, "out_": out}
+    with calling("embedding_backward", handle, **arrays) as (handle, dy, index, _):
         rows = as_int(num_embeddings, "num_embeddings")
         if padding_idx is not None and not -rows <= as_int(padding_idx, "padding_idx") < rows:
             raise ArgumentError(f"padding_idx {padding_idx} is not among the {rows} rows")
@@ -138,7 +157,7 @@ def embedding_backward(
         return _add(handle, _EMBEDDING_BACKWARD, to, 0, 0, index, dy, *skipped)
 
 
-def _along(table: Part, index: Part, axis: Any) -> tuple[Ints, Part, int, int]:
+def _along(table: Part, index: Part, axis: int) -> tuple[Ints, Part, int, int]:
     """The shape of the places, the table without its axis, and that axis's size and stride."""
     check_kind("the indices", index, WHOLE)
     axis, (_, sizes, steps) = as_axis(axis, "axis", table.shape), table.layout
@@ -159,20 +178,25 @@ def _broadcasts(shape: Ints, to: Ints) -> bool:
 
 
 def take_along_axis(
-    x: Any, indices: Any, axis: int = -1, *, out: Any = None, handle: Any = None
-) -> Any:
+    x: Array, indices: Array, axis: int = -1, *, out: Out | None = None, handle: Handle | None = None
+) -> Out:
     """x at `indices` along an axis, and on the other axes at each index's own place, as in NumPy."""
-    with named("take_along_axis"):
-        handle, table, index, _ = begin("take_along_axis", handle, x=x, indices=indices, out_=out)
+    with calling("take_along_axis", handle, x=x, indices=indices, out_=out) as (
+        handle,
+        table,
+        index,
+        _,
+    ):
         shape, seen, *place = _along(table, index, axis)
         to = target(handle, out, table.dtype, shape)
         return _TAKE_ALONG.read(seen, index, *place, out=to, handle=handle)
 
 
-def put_along_axis(x: Any, indices: Any, values: Any, axis: int = -1, *, handle: Any = None) -> None:
+def put_along_axis(
+    x: Array, indices: Array, values: Array | float, axis: int = -1, *, handle: Handle | None = None
+) -> None:
     """Write `values`, an array or a number, to where `take_along_axis` reads. Of repeats, any wins."""
-    with named("put_along_axis"):
-        handle, table, index = begin("put_along_axis", handle, x=x, indices=indices)
+    with calling("put_along_axis", handle, x=x, indices=indices) as (handle, table, index):
         if table.layout.overlaps:
             raise ArgumentError(f"the elements of x overlap: {table.layout}")
         shape, seen, *place = _along(table, index, axis)
@@ -183,16 +207,17 @@ def put_along_axis(x: Any, indices: Any, values: Any, axis: int = -1, *, handle:
         _PUT_ALONG.write(values, index, *place, out=seen, handle=handle)
 
 
-_one_hot = Formula(
+_one_hot: Formula[Symbol] = Formula(
     lambda index, column, size: within(index, 0, size) & (index == column), name="one_hot"
 )
 
 
-def one_hot(input: Any, num_classes: int, *, dtype: Any = "int64", handle: Any = None) -> Any:
+def one_hot(
+    input: Array, num_classes: int, *, dtype: DTypeLike = "int64", handle: Handle | None = None
+) -> DeviceArray:
     """A new last axis that is 1 at each index of `input`, and else 0."""
-    with named("one_hot"):
-        handle, index = begin("one_hot", handle, input=input)
+    with calling("one_hot", handle, input=input) as (handle, index):
         check_kind("input", index, WHOLE)
         size = as_int(num_classes, "num_classes")
-        to = new(handle, as_dtype(dtype), (*index.shape, size))
+        to: Part[DeviceArray] = new(handle, as_dtype(dtype), (*index.shape, size))
         return _one_hot(index[..., None], Part.positions((size,)), size, out=to, handle=handle)

@@ -7,7 +7,7 @@ import numbers
 import re
 import struct
 from collections.abc import Callable
-from typing import Any, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
 
@@ -19,6 +19,11 @@ from cydnn.runtime import compiler, devices, memory
 from cydnn.runtime.dtypes import as_dtype, as_element
 from cydnn.runtime.errors import ArgumentError, ArgumentTypeError, Error, named
 from cydnn.runtime.layouts import Ints, as_int, as_ints
+from cydnn.typing import Array, IntsLike
+
+if TYPE_CHECKING:
+    from cydnn._calls.extents import Snapshot
+    from cydnn.descriptors.handle import Handle
 
 _MARK = b"cydnn signature:"
 _ANY_CAPABILITY = 8, 0  # to check a source on the reference device
@@ -78,9 +83,8 @@ class Kernel:
         capability = devices.properties(device).capability if on_gpu else _ANY_CAPABILITY
         headers = "#include" in self.source and find_nvidia_header_directory("cudart")
         text = f"{self.source}\n{packing.text_of('signature.cuh')}\nCYDNN_DESCRIBE({self.name})\n"
-        compiled = compiler.compile_source(
-            text, self.name, capability, (("include_path", headers),) * bool(headers)
-        )
+        options = (("include_path", headers),) if headers else ()
+        compiled = compiler.compile_source(text, self.name, capability, options)
         found = re.search(re.escape(_MARK) + rb"\x00(.)", compiled.cubin, re.DOTALL)
         assert found
         rows = compiled.cubin[found.end() + 2 : found.end() + 2 + 8 * found[1][0]]
@@ -93,7 +97,12 @@ class Kernel:
         return _Loaded(function, parameters, *compiler.allow_all_shared_memory(function, device))
 
     def __call__(
-        self, grid: Any, block: Any, *arguments: Any, shared_memory: int = 0, handle: Any = None
+        self,
+        grid: IntsLike,
+        block: IntsLike,
+        *arguments: Array | float | bytes | np.generic | None,
+        shared_memory: int = 0,
+        handle: Handle | None = None,
     ) -> None:
         """Launch it. A pointer takes an array, a plain address or None; a struct takes its bytes."""
         plain = numbers.Number, np.generic, bytes
@@ -120,7 +129,7 @@ class Kernel:
                     f"a block has at most {most_shared:,} bytes of shared memory; the kernel declares "
                     f"{static_shared:,}, and shared_memory adds {shared:,}"
                 )
-            values = list(map(_converted, names, parameters, arguments, layouts))
+            values: list[Any] = list(map(_converted, names, parameters, arguments, layouts))
             if not all(shape[0]):
                 return
             if device != devices.CPU:
@@ -139,14 +148,16 @@ class Kernel:
             self.reference(*on_host)
 
 
-def _three(name: str, sizes: Any, least: int) -> Ints:
+def _three(name: str, sizes: IntsLike, least: int) -> Ints:
     given = as_ints(sizes, name)
     if not 1 <= len(given) <= 3 or not all(least <= size < 1 << 31 for size in given):
         raise ArgumentError(f"{name} must be one to three sizes from {least} up to 2^31, not {sizes}")
     return (*given, 1, 1)[:3]
 
 
-def _converted(name: str, parameter: _Parameter, value: Any, snapshot: Any) -> Any:
+def _converted(
+    name: str, parameter: _Parameter, value: object, snapshot: Snapshot | None
+) -> bytes | tuple[object, bool]:
     """What `launch_function` takes."""
     try:
         if parameter.is_pointer and snapshot is not None:
@@ -156,14 +167,11 @@ def _converted(name: str, parameter: _Parameter, value: Any, snapshot: Any) -> A
             return value, not parameter.is_const
         if parameter.is_pointer and (value is None or type(value) is int):
             return as_element(value or 0, np.dtype(np.uint64)).tobytes()
-        if (
-            parameter.kind == "?"
-            and isinstance(value, (bytes, np.generic))
-            and not parameter.is_pointer
-        ):
+        is_struct = parameter.kind == "?" and not parameter.is_pointer
+        if is_struct and isinstance(value, (bytes, np.generic)):
             if len(data := value if isinstance(value, bytes) else value.tobytes()) == parameter.size:
                 return data
-        elif not parameter.is_pointer and parameter.kind != "?" and snapshot is None:
+        elif not (is_struct or parameter.is_pointer) and snapshot is None:
             return as_element(value, parameter.dtype).tobytes()
         raise ArgumentTypeError(f"expected {parameter}, not {value!r:.60}")
     except Error as error:

@@ -3,12 +3,11 @@
 from __future__ import annotations
 
 import numbers
-from functools import partial
-from typing import Any
+from typing import TYPE_CHECKING, Any, Unpack, overload
 
-from cydnn._kernels.arrays import begin, check_kind, check_shape, like, target
+from cydnn._kernels.arrays import calling, check_kind, check_shape, like, target, target_like
 from cydnn._kernels.copying import writing
-from cydnn._kernels.formula import Formula
+from cydnn._kernels.formula import Formula, follows_first
 from cydnn._kernels.parts import Part
 from cydnn._kernels.symbols import REAL, count, wide
 from cydnn._kernels.trace import as_axes
@@ -16,31 +15,37 @@ from cydnn.ops._activations import sigmoid
 from cydnn.ops._elementwise import abs, rsqrt, tanh, where
 from cydnn.ops._reductions import sum
 from cydnn.runtime.arguments import check_numbers
-from cydnn.runtime.errors import ArgumentError, named
+from cydnn.runtime.errors import ArgumentError
 from cydnn.runtime.layouts import Ints
+from cydnn.typing import Array, IntsLike, Options, Out
 
-_first_type = partial(Formula, follows=0)
+if TYPE_CHECKING:
+    from cydnn._kernels.symbols import Symbol
+    from cydnn.descriptors.handle import Handle
+    from cydnn.runtime.arrays import DeviceArray
 
 
-def _mean(x: Any) -> Any:
+def _mean(x: Symbol) -> Symbol:
     return sum(x) * (1 / count())
 
 
-def _statistics(x: Any, eps: Any) -> tuple[Any, Any]:
+def _statistics(x: Symbol, eps: Symbol) -> tuple[Symbol, Symbol]:
     mean = _mean(x)
     return mean, rsqrt(_mean((x - mean) ** 2) + eps)
 
 
-@_first_type
-def _layer_norm(x: Any, weight: Any, bias: Any, eps: Any) -> Any:
+@follows_first
+def _layer_norm(x: Symbol, weight: Symbol | None, bias: Symbol | None, eps: Symbol) -> Symbol:
     mean, inverse = _statistics(x, eps)
     y = (x - mean) * inverse
     y = y if weight is None else y * weight
     return y if bias is None else y + bias
 
 
-@_first_type
-def _layer_norm_backward(x: Any, dy: Any, weight: Any, eps: Any) -> Any:
+@follows_first
+def _layer_norm_backward(
+    x: Symbol, dy: Symbol, weight: Symbol | None, eps: Symbol
+) -> tuple[Symbol, ...]:
     mean, inverse = _statistics(x, eps)
     g, centred = dy if weight is None else dy * weight, x - mean
     dx = (g - _mean(g) - centred * (_mean(g * centred) * inverse * inverse)) * inverse
@@ -48,7 +53,7 @@ def _layer_norm_backward(x: Any, dy: Any, weight: Any, eps: Any) -> Any:
 
 
 @Formula
-def _affine_backward(x: Any, dy: Any, mean: Any, inverse: Any) -> Any:
+def _affine_backward(x: Symbol, dy: Symbol, mean: Symbol, inverse: Symbol) -> tuple[Symbol, Symbol]:
     return sum(dy * (x - mean) * inverse), sum(dy)
 
 
@@ -61,78 +66,73 @@ def _placed(name: str, parameter: Part | None, shape: Ints, axes: Ints) -> Part 
 
 
 def layer_norm(
-    input: Any,
-    weight: Any = None,
-    bias: Any = None,
+    input: Array,
+    weight: Array | None = None,
+    bias: Array | None = None,
     *,
-    axis: Any = -1,
+    axis: IntsLike | None = -1,
     eps: float = 1e-5,
-    out: Any = None,
-    handle: Any = None,
-) -> Any:
+    out: Out | None = None,
+    handle: Handle | None = None,
+) -> Out:
     """(x - mean) / sqrt(variance + eps) * weight + bias, by the statistics over one axis or several.
 
     The variance is the biased one. `weight` and `bias` have the sizes of those axes, in x's order.
     """
-    with named("layer_norm"):
+    with calling("layer_norm", handle, input=input, weight_=weight, bias_=bias) as (handle, x, w, b):
         check_numbers(0, eps=eps)
-        handle, x, w, b = begin("layer_norm", handle, input=input, weight_=weight, bias_=bias)
         check_kind("input", x, REAL)
         axes = as_axes(axis, x.shape)
         affine = _placed("weight", w, x.shape, axes), _placed("bias", b, x.shape, axes)
-        out = None if out is None else target(handle, out, None, x.shape)
-        return _layer_norm(x, *affine, eps, axis=axes, out=out, handle=handle)
+        to = None if out is None else target(handle, out, None, x.shape)
+        return _layer_norm(x, *affine, eps, axis=axes, out=to, handle=handle)
 
 
 def layer_norm_backward(
-    grad_output: Any,
-    input: Any,
-    weight: Any = None,
+    grad_output: Array,
+    input: Array,
+    weight: Array | None = None,
     *,
-    axis: Any = -1,
+    axis: IntsLike | None = -1,
     eps: float = 1e-5,
-    out: Any = None,
-    handle: Any = None,
-) -> tuple[Any, Any, Any]:
+    out: Out | None = None,
+    handle: Handle | None = None,
+) -> tuple[Out, DeviceArray | None, DeviceArray | None]:
     """The gradients of `layer_norm` by its input, weight and bias. With no weight, two are None."""
-    with named("layer_norm_backward"):
+    arrays = {"input": input, "grad_output": grad_output, "weight_": weight}
+    with calling("layer_norm_backward", handle, **arrays) as (handle, x, dy, w):
         check_numbers(0, eps=eps)
-        handle, x, dy, w = begin(
-            "layer_norm_backward", handle, input=input, grad_output=grad_output, weight_=weight
-        )
         check_kind("input", x, REAL)
         check_shape("grad_output", dy, x.shape)
         axes = as_axes(axis, x.shape)
         operands = x, dy, _placed("weight", w, x.shape, axes), eps
-        options: dict[str, Any] = {"axis": axes, "keepdims": True}
-        to = like(handle, x) if out is None else target(handle, out, None, x.shape)
+        options: dict[str, Any] = {"axis": axes, "keepdims": True, "handle": handle}
+        to = target_like(handle, out, x)
         if w is None:
-            _layer_norm_backward(*operands, out=(to, None, None), handle=handle, **options)
+            _layer_norm_backward(*operands, out=(to, None, None), **options)
             return to.array, None, None
         with writing(handle, to, to.dtype, to.format, x, dy) as dx:
-            _, *statistics = _layer_norm_backward(
-                *operands, out=(dx, None, None), handle=handle, **options
-            )
+            _, mean, inverse = _layer_norm_backward(*operands, out=(dx, None, None), **options)
             others = tuple(axis for axis in range(len(x.shape)) if axis not in axes)
-            dweight, dbias = _affine_backward(
-                x, dy, *statistics, axis=others, dtype=w.dtype, handle=handle
-            )
-        return to.array, dweight, dbias
+            sums = _affine_backward(x, dy, mean, inverse, axis=others, dtype=w.dtype, handle=handle)
+        return to.array, sums[0], sums[1]
 
 
-def _gates(i: Any, f: Any, g: Any, o: Any, cx: Any) -> tuple[Any, ...]:
+def _gates(i: Symbol, f: Symbol, g: Symbol, o: Symbol, cx: Symbol) -> tuple[Symbol, ...]:
     i, f, g, o = sigmoid(i), sigmoid(f), tanh(g), sigmoid(o)
     return i, f, g, o, f * cx + i * g
 
 
-@_first_type
-def _lstm_cell(i: Any, f: Any, g: Any, o: Any, cx: Any) -> Any:
+@follows_first
+def _lstm_cell(i: Symbol, f: Symbol, g: Symbol, o: Symbol, cx: Symbol) -> tuple[Symbol, Symbol]:
     *_, o, cy = _gates(i, f, g, o, cx)
     return o * tanh(cy), cy
 
 
-@_first_type
-def _lstm_cell_backward(i: Any, f: Any, g: Any, o: Any, cx: Any, dhy: Any, dcy: Any) -> Any:
+@follows_first
+def _lstm_cell_backward(
+    i: Symbol, f: Symbol, g: Symbol, o: Symbol, cx: Symbol, dhy: Symbol, dcy: Symbol
+) -> tuple[Symbol, ...]:
     i, f, g, o, cy = _gates(i, f, g, o, cx)
     squashed = tanh(cy)
     dc = dcy + dhy * o * (1 - squashed**2)
@@ -154,22 +154,32 @@ def _quarters(gates: Part, cx: Part) -> list[Part]:
     return [gates[..., n * cx.shape[-1] : (n + 1) * cx.shape[-1]] for n in range(4)]
 
 
-def lstm_cell(gates: Any, cx: Any, *, out: Any = None, handle: Any = None) -> tuple[Any, Any]:
+def lstm_cell(
+    gates: Array,
+    cx: Array,
+    *,
+    out: tuple[Array | None, Array | None] | None = None,
+    handle: Handle | None = None,
+) -> tuple[DeviceArray, DeviceArray]:
     """(hy, cy) of one LSTM step: cy = f * cx + i * g, and hy = o * tanh(cy). `out` is a pair.
 
     `gates` (..., 4 H) has the sums for i, f, g and o in that order, before their sigmoid, or g's tanh.
     """
-    with named("lstm_cell"):
-        handle, sums, state = begin("lstm_cell", handle, gates=gates, cx=cx)
+    with calling("lstm_cell", handle, gates=gates, cx=cx) as (handle, sums, state):
         return _lstm_cell(*_quarters(sums, state), state, out=out, handle=handle)
 
 
 def lstm_cell_backward(
-    grad_hy: Any, grad_cy: Any, gates: Any, cx: Any, *, out: Any = None, handle: Any = None
-) -> tuple[Any, Any]:
+    grad_hy: Array | float,
+    grad_cy: Array | float,
+    gates: Array,
+    cx: Array,
+    *,
+    out: Out | None = None,
+    handle: Handle | None = None,
+) -> tuple[Out, DeviceArray]:
     """The gradients of `lstm_cell` by `gates`, which `out` takes, and by cx. A given one may be 0.0."""
-    with named("lstm_cell_backward"):
-        handle, sums, state = begin("lstm_cell_backward", handle, gates=gates, cx=cx)
+    with calling("lstm_cell_backward", handle, gates=gates, cx=cx) as (handle, sums, state):
         given = _quarters(sums, state)
         for name, gradient in ("grad_hy", grad_hy), ("grad_cy", grad_cy):
             if not isinstance(gradient, numbers.Real):
@@ -180,12 +190,16 @@ def lstm_cell_backward(
 
 
 @Formula
-def _binarize(x: Any) -> Any:
+def _binarize(x: Symbol) -> Symbol:
     size = _mean(abs(x))
     return where(x > 0, size, -size)
 
 
-def binarize(x: Any, axis: Any = None, **options: Any) -> Any:
+@overload
+def binarize(x: Symbol) -> Symbol: ...
+@overload
+def binarize(x: Array, axis: IntsLike | None = None, **options: Unpack[Options[Out]]) -> Out: ...
+def binarize(x: Any, axis: IntsLike | None = None, **options: Any) -> Any:
     """The mean of |x| over `axis` where x > 0, and else minus that, as in XNOR networks.
 
     It takes `dtype`, `out` and `handle`.

@@ -10,25 +10,29 @@ import math
 import numbers
 from collections.abc import Callable
 from functools import partial
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from cydnn._kernels.arrays import begin, check_kind, check_shape, like, sums_type
-from cydnn._kernels.formula import Formula, not_negative
+from cydnn._kernels.arrays import begin, check_kind, check_shape, sums_type, target_like
+from cydnn._kernels.formula import Formula, follows_first, not_negative
 from cydnn._kernels.parts import Part
 from cydnn._kernels.symbols import REAL, WHOLE, Symbol, count, kind_of, shifted, wide, within
 from cydnn.ops._activations import sigmoid, softplus
 from cydnn.ops._elementwise import abs, clip, exp, log, where
 from cydnn.ops._reductions import max, mean, sum
-from cydnn.runtime.arguments import is_number
+from cydnn.runtime.arguments import check_choice, is_number
 from cydnn.runtime.errors import ArgumentError, named
 from cydnn.runtime.layouts import as_int
+from cydnn.typing import Array, Out, Reduction
 
-_loss = partial(Formula, follows=0)
+if TYPE_CHECKING:
+    from cydnn._kernels.parts import Operand
+    from cydnn._kernels.symbols import Value
+    from cydnn.descriptors.handle import Handle
 
 
-def _gradient(function: Callable[..., Any]) -> Formula:
+def _gradient(function: Callable[..., Symbol]) -> Formula[Symbol]:
     """The formula of a gradient whose first parameter is `grad_output`, and whose last `reduction`."""
     formula = Formula(function, follows=1)
 
@@ -43,59 +47,71 @@ def _gradient(function: Callable[..., Any]) -> Formula:
     return formula
 
 
-def _check(reduction: Any) -> None:
-    if not isinstance(reduction, str) or reduction not in ("mean", "sum", "none"):
-        raise ArgumentError(f"reduction must be 'mean', 'sum' or 'none', not {reduction!r}")
+_check = partial(check_choice, name="reduction", words=("mean", "sum", "none"))
 
 
-def _total(losses: Any, weight: Any, reduction: str) -> Any:
+def _total(losses: Symbol, weight: Symbol | None, reduction: str) -> Symbol:
     _check(reduction)
     losses = losses if weight is None else weight * losses
     return losses if reduction == "none" else sum(losses) if reduction == "sum" else mean(losses)
 
 
-def _share(slopes: Any, grad_output: Any, weight: Any, reduction: str) -> Any:
+def _share(slopes: Symbol, grad_output: Symbol, weight: Symbol | None, reduction: str) -> Symbol:
     _check(reduction)
     factor = grad_output / count() if reduction == "mean" else grad_output
     return slopes * (factor if weight is None else weight * factor)
 
 
-def _side(d: Any) -> Any:
+def _side(d: Symbol) -> Symbol:
     """The sign, which as in PyTorch is 0 for NaN."""
     return where(d > 0, 1.0, where(d < 0, -1.0, 0.0))
 
 
-@_loss
-def mse_loss(input: Any, target: Any, weight: Any = None, reduction: str = "mean") -> Any:
+@follows_first
+def mse_loss(
+    input: Symbol, target: Symbol, weight: Symbol | None = None, reduction: Reduction = "mean"
+) -> Symbol:
     """weight * (input - target) ** 2. The mean is over the number of elements."""
     return _total((input - target) ** 2, weight, reduction)
 
 
 @_gradient
 def mse_loss_backward(
-    grad_output: Any, input: Any, target: Any, weight: Any = None, reduction: str = "mean"
-) -> Any:
+    grad_output: Symbol,
+    input: Symbol,
+    target: Symbol,
+    weight: Symbol | None = None,
+    reduction: Reduction = "mean",
+) -> Symbol:
     """The gradient of `mse_loss`."""
     return _share(2 * (input - target), grad_output, weight, reduction)
 
 
-@_loss
-def l1_loss(input: Any, target: Any, weight: Any = None, reduction: str = "mean") -> Any:
+@follows_first
+def l1_loss(
+    input: Symbol, target: Symbol, weight: Symbol | None = None, reduction: Reduction = "mean"
+) -> Symbol:
     """weight * |input - target|. The mean is over the number of elements."""
     return _total(abs(input - target), weight, reduction)
 
 
 @_gradient
 def l1_loss_backward(
-    grad_output: Any, input: Any, target: Any, weight: Any = None, reduction: str = "mean"
-) -> Any:
+    grad_output: Symbol,
+    input: Symbol,
+    target: Symbol,
+    weight: Symbol | None = None,
+    reduction: Reduction = "mean",
+) -> Symbol:
     """The gradient of `l1_loss`."""
     return _share(_side(input - target), grad_output, weight, reduction)
 
 
 @not_negative("beta")
-@_loss
-def smooth_l1_loss(input: Any, target: Any, beta: Any = 1.0, reduction: str = "mean") -> Any:
+@follows_first
+def smooth_l1_loss(
+    input: Symbol, target: Symbol, beta: Value = 1.0, reduction: Reduction = "mean"
+) -> Symbol:
     """With d = |input - target|: d ** 2 / (2 * beta) if d < beta, else d - beta / 2."""
     d = abs(input - target)
     return _total(where(d < beta, d * d / (2 * beta), d - beta / 2), None, reduction)
@@ -104,34 +120,38 @@ def smooth_l1_loss(input: Any, target: Any, beta: Any = 1.0, reduction: str = "m
 @not_negative("beta")
 @_gradient
 def smooth_l1_loss_backward(
-    grad_output: Any, input: Any, target: Any, beta: Any = 1.0, reduction: str = "mean"
-) -> Any:
+    grad_output: Symbol, input: Symbol, target: Symbol, beta: Value = 1.0, reduction: Reduction = "mean"
+) -> Symbol:
     """The gradient of `smooth_l1_loss`."""
     d = input - target
     return _share(where(beta > 0, clip(d / beta, -1, 1), _side(d)), grad_output, None, reduction)
 
 
-@_loss
+@follows_first
 def binary_cross_entropy_with_logits(
-    input: Any, target: Any, weight: Any = None, reduction: str = "mean"
-) -> Any:
+    input: Symbol, target: Symbol, weight: Symbol | None = None, reduction: Reduction = "mean"
+) -> Symbol:
     """-weight * (target * log(p) + (1 - target) * log(1 - p)), where p = sigmoid(input)."""
     return _total((1 - target) * input + softplus(-input), weight, reduction)
 
 
 @_gradient
 def binary_cross_entropy_with_logits_backward(
-    grad_output: Any, input: Any, target: Any, weight: Any = None, reduction: str = "mean"
-) -> Any:
+    grad_output: Symbol,
+    input: Symbol,
+    target: Symbol,
+    weight: Symbol | None = None,
+    reduction: Reduction = "mean",
+) -> Symbol:
     """The gradient of `binary_cross_entropy_with_logits`."""
     return _share(sigmoid(input) - target, grad_output, weight, reduction)
 
 
-def _classes_last(part: Part) -> Part:
+def _classes_last(part: Part[Out]) -> Part[Out]:
     return part.view(np.moveaxis, 1, -1) if len(part.shape) > 2 else part
 
 
-def _by_row(values: Any) -> Any:
+def _by_row(values: Operand | None) -> Operand | None:
     """A value for each row, as an operand of a formula that reduces the classes."""
     return values[..., None].per_row() if isinstance(values, Part) else values
 
@@ -143,11 +163,16 @@ class _Classes:
     """
 
     def __init__(
-        self, name: str, handle: Any, input: Any, target: Any, weight: Any, ignored: Any
+        self,
+        name: str,
+        handle: Handle | None,
+        input: Array,
+        given: Array,
+        weight: Array | None,
+        ignored: int,
     ) -> None:
-        self.handle, self.input, target, self.weight = begin(
-            name, handle, input=input, target=target, weight_=weight
-        )
+        found = begin(name, handle, input=input, target=given, weight_=weight)
+        self.handle, self.input, target, self.weight = found
         check_kind("input", self.input, REAL)
         if not self.input.shape:
             raise ArgumentError("input must be (N, C, ...) or (C,), and has no axes")
@@ -165,20 +190,29 @@ class _Classes:
         self.labels: Any = target, self.size, as_int(ignored, "ignore_index"), *weights
 
 
-def _counted(label: Any, size: Any, ignored: Any, weights: Any, step: Any) -> tuple[Any, Any]:
+def _counted(
+    label: Symbol, size: Symbol, ignored: Symbol, weights: Symbol | None, step: Symbol
+) -> tuple[Symbol, Symbol]:
     """Whether a label counts, and its weight."""
     valid = within(label, 0, size, label != ignored)
     return valid, (valid if weights is None else shifted(weights, label * step, valid)) * 1.0
 
 
-def _softmax_loss(x: Any, score: Any) -> Any:
+def _softmax_loss(x: Symbol, score: Symbol) -> Symbol:
     top = max(x)
     return (top - score) + log(sum(exp(x - top)))
 
 
 def _label_losses(
-    x: Any, scores: Any, stride: Any, label: Any, size: Any, ignored: Any, weights: Any, step: Any
-) -> Any:
+    x: Symbol | None,
+    scores: Symbol,
+    stride: Symbol,
+    label: Symbol,
+    size: Symbol,
+    ignored: Symbol,
+    weights: Symbol | None,
+    step: Symbol,
+) -> tuple[Symbol, Symbol]:
     """Each row's loss and weight. With no x, the scores are logarithms of a softmax already."""
     valid, weight = _counted(label, size, ignored, weights, step)
     score = shifted(scores, label * stride, valid)
@@ -187,8 +221,14 @@ def _label_losses(
 
 
 def _label_factors(
-    dy: Any, averages: bool, label: Any, size: Any, ignored: Any, weights: Any, step: Any
-) -> Any:
+    dy: Symbol,
+    averages: bool,
+    label: Symbol,
+    size: Symbol,
+    ignored: Symbol,
+    weights: Symbol | None,
+    step: Symbol,
+) -> Symbol:
     """The gradient by each row's loss before its weight."""
     valid, weight = _counted(label, size, ignored, weights, step)
     return where(valid, dy * weight / (sum(weight) if averages else 1), 0)
@@ -200,21 +240,30 @@ _FACTORS = {n: Formula(_label_factors, name=n) for n in ("cross_entropy_backward
 
 
 @Formula
-def _probability_losses(x: Any, target: Any, weight: Any) -> Any:
+def _probability_losses(x: Symbol, target: Symbol, weight: Symbol | None) -> Symbol:
     return wide(sum((target if weight is None else weight * target) * _softmax_loss(x, x)))
 
 
 @Formula
-def _over_rows(losses: Any, weights: Any, reduction: str) -> Any:
+def _over_rows(losses: Symbol, weights: Symbol | None, reduction: str) -> Symbol:
     if reduction == "mean" and weights is not None:
         return sum(losses) / sum(weights)
     return _total(losses, None, reduction)
 
 
-def _class_loss(name: str, reduction: str, out: Any, *operands: Any) -> Any:
+def _class_loss(
+    name: str,
+    input: Array,
+    target: Array,
+    weight: Array | None,
+    ignore_index: int,
+    reduction: str,
+    out: Out | None,
+    handle: Handle | None,
+) -> Out:
     with named(name):
         _check(reduction)
-        c = _Classes(name, *operands)
+        c = _Classes(name, handle, input, target, weight, ignore_index)
         x, handle = c.x, c.handle
         if out is not None:
             check_shape("out", Part.of(out, "out"), c.rows if reduction == "none" else ())
@@ -230,101 +279,117 @@ def _class_loss(name: str, reduction: str, out: Any, *operands: Any) -> Any:
 
 
 @Formula
-def _softmax_slopes(x: Any, factor: Any, label: Any, column: Any) -> Any:
+def _softmax_slopes(x: Symbol, factor: Symbol, label: Symbol, column: Symbol) -> Symbol:
     powers = exp(x - max(x))
     return powers * (factor / sum(powers)) - where(column == label, factor, 0)
 
 
 @Formula
-def _likelihood_slopes(factor: Any, label: Any, column: Any) -> Any:
+def _likelihood_slopes(factor: Symbol, label: Symbol, column: Symbol) -> Symbol:
     return where(column == label, -factor, 0)
 
 
 @Formula
-def _probability_slopes(x: Any, target: Any, weight: Any, dy: Any, rows: Any) -> Any:
+def _probability_slopes(
+    x: Symbol, target: Symbol, weight: Symbol | None, dy: Symbol, rows: Symbol
+) -> Symbol:
     powers, target = exp(x - max(x)), target if weight is None else weight * target
     return (powers * (sum(target) / sum(powers)) - target) * (dy / rows)
 
 
-def _class_gradient(name: str, dy: Any, reduction: str, out: Any, *operands: Any) -> Any:
+def _class_gradient(
+    name: str,
+    dy: Operand,
+    input: Array,
+    target: Array,
+    weight: Array | None,
+    ignore_index: int,
+    reduction: str,
+    out: Out | None,
+    handle: Handle | None,
+) -> Out:
     with named(name):
         _check(reduction)
-        c = _Classes(name, *operands)
+        c = _Classes(name, handle, input, target, weight, ignore_index)
         x, handle, averages = c.x, c.handle, reduction == "mean"
         if not isinstance(dy, numbers.Real) and (dy := Part.of(dy, "grad_output")).shape:
             check_shape("grad_output", dy, c.rows if reduction == "none" else ())
-        dx = like(handle, c.input) if out is None else Part.of(out, "out")
-        check_shape("out", dx, c.input.shape)
-        to = {"out": _classes_last(dx), "handle": handle}
+        dx = target_like(handle, out, c.input)
+        to = _classes_last(dx)
         if c.probabilities:
             rows = math.prod(c.rows) if averages else 1
-            return _probability_slopes(x, c.probabilities, c.weight, _by_row(dy), rows, axis=-1, **to)
+            given = x, c.probabilities, c.weight, _by_row(dy), rows
+            return _probability_slopes(*given, axis=-1, out=to, handle=handle)
         factors = _FACTORS[name](dy, averages, *c.labels, dtype=sums_type(x.dtype), handle=handle)
         factor, label, column = Part.of(factors, ""), c.labels[0], Part.positions((c.size,))
         if name == "nll_loss_backward":
-            return _likelihood_slopes(factor[..., None], label[..., None], column, **to)
-        return _softmax_slopes(x, _by_row(factor), _by_row(label), column, axis=-1, **to)
+            return _likelihood_slopes(
+                factor[..., None], label[..., None], column, out=to, handle=handle
+            )
+        return _softmax_slopes(
+            x, _by_row(factor), _by_row(label), column, axis=-1, out=to, handle=handle
+        )
 
 
 def cross_entropy(
-    input: Any,
-    target: Any,
-    weight: Any = None,
+    input: Array,
+    target: Array,
+    weight: Array | None = None,
     *,
     ignore_index: int = -100,
-    reduction: str = "mean",
-    out: Any = None,
-    handle: Any = None,
-) -> Any:
+    reduction: Reduction = "mean",
+    out: Out | None = None,
+    handle: Handle | None = None,
+) -> Out:
     """-log(softmax(input)[target]) over the classes of (N, C, ...) or (C,), times their `weight`.
 
     `target` has a label for each row, and the mean is over the weights of those that are not
     `ignore_index`. Or it has probabilities in the input's shape, and the mean is over the rows.
     """
-    return _class_loss("cross_entropy", reduction, out, handle, input, target, weight, ignore_index)
+    return _class_loss("cross_entropy", input, target, weight, ignore_index, reduction, out, handle)
 
 
 def cross_entropy_backward(
-    grad_output: Any,
-    input: Any,
-    target: Any,
-    weight: Any = None,
+    grad_output: Array | float,
+    input: Array,
+    target: Array,
+    weight: Array | None = None,
     *,
     ignore_index: int = -100,
-    reduction: str = "mean",
-    out: Any = None,
-    handle: Any = None,
-) -> Any:
+    reduction: Reduction = "mean",
+    out: Out | None = None,
+    handle: Handle | None = None,
+) -> Out:
     """The gradient of `cross_entropy`."""
-    operands = handle, input, target, weight, ignore_index
-    return _class_gradient("cross_entropy_backward", grad_output, reduction, out, *operands)
+    operands = grad_output, input, target, weight, ignore_index
+    return _class_gradient("cross_entropy_backward", *operands, reduction, out, handle)
 
 
 def nll_loss(
-    input: Any,
-    target: Any,
-    weight: Any = None,
+    input: Array,
+    target: Array,
+    weight: Array | None = None,
     *,
     ignore_index: int = -100,
-    reduction: str = "mean",
-    out: Any = None,
-    handle: Any = None,
-) -> Any:
+    reduction: Reduction = "mean",
+    out: Out | None = None,
+    handle: Handle | None = None,
+) -> Out:
     """`cross_entropy` of labels, for an input that is already the logarithm of a softmax."""
-    return _class_loss("nll_loss", reduction, out, handle, input, target, weight, ignore_index)
+    return _class_loss("nll_loss", input, target, weight, ignore_index, reduction, out, handle)
 
 
 def nll_loss_backward(
-    grad_output: Any,
-    input: Any,
-    target: Any,
-    weight: Any = None,
+    grad_output: Array | float,
+    input: Array,
+    target: Array,
+    weight: Array | None = None,
     *,
     ignore_index: int = -100,
-    reduction: str = "mean",
-    out: Any = None,
-    handle: Any = None,
-) -> Any:
+    reduction: Reduction = "mean",
+    out: Out | None = None,
+    handle: Handle | None = None,
+) -> Out:
     """The gradient of `nll_loss`."""
-    operands = handle, input, target, weight, ignore_index
-    return _class_gradient("nll_loss_backward", grad_output, reduction, out, *operands)
+    operands = grad_output, input, target, weight, ignore_index
+    return _class_gradient("nll_loss_backward", *operands, reduction, out, handle)

@@ -6,17 +6,21 @@ import math
 import numbers
 from collections.abc import Sequence
 from functools import lru_cache
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from cydnn._kernels import packing
-from cydnn._kernels.arrays import begin, check_kind, check_shape, sums_type, target
+from cydnn._kernels.arrays import calling, check_kind, check_shape, sums_type, target
 from cydnn._kernels.copying import dense, is_aligned, writing
 from cydnn._kernels.launcher import Program
 from cydnn._kernels.symbols import REAL
 from cydnn.reference import lrn as reference
 from cydnn.runtime.arguments import check_numbers
-from cydnn.runtime.errors import ArgumentError, ArgumentTypeError, named
+from cydnn.runtime.errors import ArgumentError, ArgumentTypeError
 from cydnn.runtime.layouts import Layout, as_int
+from cydnn.typing import Array, Out
+
+if TYPE_CHECKING:
+    from cydnn.descriptors.handle import Handle
 
 MAX_SIZE = 63  # the window is held in registers
 
@@ -44,13 +48,9 @@ def _program(x: Layout, size: int, backward: bool, aligned: bool) -> Program:
         result[...] = function(*arrays[::-1], size, given[0] * size, *given[1:])
 
     threads = images * pixels * runs
+    wide = packing.needs_wide_index(x.size + 2 * MAX_SIZE * pixels)
     return Program(
-        packing.source(
-            "lrn.cu",
-            sums_type(x.dtype),
-            packing.needs_wide_index(x.size + 2 * MAX_SIZE * pixels),
-            settings,
-        ),
+        packing.source("lrn.cu", sums_type(x.dtype), wide, settings),
         packing.struct((threads, channels), packing.divider(runs), packing.divider(pixels)),
         [packing.blocks(threads, packing.THREADS)],
         in_numpy,
@@ -58,10 +58,14 @@ def _program(x: Layout, size: int, backward: bool, aligned: bool) -> Program:
 
 
 def _run(
-    name: str, arrays: dict[str, Any], size: Any, settings: tuple[Any, ...], out: Any, handle: Any
-) -> Any:
-    with named(name):
-        handle, x, *gradient = begin(name, handle, **arrays)
+    name: str,
+    arrays: dict[str, Any],
+    size: int,
+    settings: tuple[Any, ...],
+    out: Out | None,
+    handle: Handle | None,
+) -> Out:
+    with calling(name, handle, **arrays) as (handle, x, *gradient):
         check_kind("input", x, REAL)
         if len(x.shape) < 2 or x.shape[1] >> 30 or not 1 <= as_int(size, "size") <= MAX_SIZE:
             raise ArgumentError(
@@ -83,15 +87,15 @@ def _run(
 
 
 def local_response_norm(
-    input: Any,
+    input: Array,
     size: int,
     alpha: float = 1e-4,
     beta: float = 0.75,
     k: float = 1.0,
     *,
-    out: Any = None,
-    handle: Any = None,
-) -> Any:
+    out: Out | None = None,
+    handle: Handle | None = None,
+) -> Out:
     """x / (k + alpha / size * the sum of x ** 2 over `size` neighbouring channels) ** beta.
 
     As in PyTorch, an even window reaches one channel further back than ahead.
@@ -100,16 +104,16 @@ def local_response_norm(
 
 
 def local_response_norm_backward(
-    grad_output: Any,
-    input: Any,
+    grad_output: Array,
+    input: Array,
     size: int,
     alpha: float = 1e-4,
     beta: float = 0.75,
     k: float = 1.0,
     *,
-    out: Any = None,
-    handle: Any = None,
-) -> Any:
+    out: Out | None = None,
+    handle: Handle | None = None,
+) -> Out:
     """The gradient of `local_response_norm`."""
     arrays = {"input": input, "grad_output": grad_output}
     return _run("local_response_norm_backward", arrays, size, (alpha, beta, k), out, handle)

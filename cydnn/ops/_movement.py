@@ -4,13 +4,13 @@ from __future__ import annotations
 
 import math
 import numbers
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from functools import reduce
-from typing import Any
+from typing import TYPE_CHECKING
 
 import numpy as np
 
-from cydnn._kernels.arrays import begin, like, new, target
+from cydnn._kernels.arrays import begin, calling, like, new, target
 from cydnn._kernels.copying import assign, fill_value, writing
 from cydnn._kernels.formula import Formula
 from cydnn._kernels.parts import Part
@@ -18,10 +18,23 @@ from cydnn._kernels.trace import promoted
 from cydnn.runtime.arguments import as_axis, each_axis, is_finite
 from cydnn.runtime.dtypes import as_dtype
 from cydnn.runtime.errors import ArgumentError, ArgumentTypeError, named
-from cydnn.runtime.layouts import as_format, as_ints, as_shape
+from cydnn.runtime.layouts import Ints, as_format, as_ints, as_shape
+from cydnn.typing import Array, DTypeLike, Format, HostArray, IntsLike, Out
+
+if TYPE_CHECKING:
+    from cydnn._kernels.symbols import Symbol
+    from cydnn.descriptors.handle import Handle
+    from cydnn.runtime.arrays import DeviceArray
 
 
-def copy(x: Any, *, dtype: Any = None, format: Any = None, out: Any = None, handle: Any = None) -> Any:
+def copy(
+    x: Array | float,
+    *,
+    dtype: DTypeLike | None = None,
+    format: Format | None = None,
+    out: Out | None = None,
+    handle: Handle | None = None,
+) -> Out:
     """x in another type or format ("NCHW" or "NHWC"), or broadcast into `out`.
 
     With `out`, x may be a number. Floats become ints by rounding toward 0.
@@ -35,38 +48,49 @@ def copy(x: Any, *, dtype: Any = None, format: Any = None, out: Any = None, hand
             raise ArgumentTypeError("x must be an array, or with out a number")
         if to is None:
             dtype = source.dtype if dtype is None else as_dtype(dtype)
-            to = (
-                like(handle, source, dtype)
-                if format is None
-                else new(handle, dtype, source.shape, as_format(format))
-            )
-        return assign(handle, to, fill_value(x, to) if is_number else source)
+            if format is None:
+                to = like(handle, source, dtype)
+            else:
+                to = new(handle, dtype, source.shape, as_format(format))
+        copied: Out = assign(handle, to, fill_value(x, to) if is_number else source)
+        return copied
 
 
-def _rearranged(function: str, x: Any, out: Any, handle: Any, view: Any, *args: Any) -> Any:
-    with named(function):
-        handle, source, _ = begin(function, handle, x=x, out_=out)
+def _rearranged(
+    function: str,
+    x: Array,
+    out: Out | None,
+    handle: Handle | None,
+    view: Callable[..., object],
+    *args: object,
+) -> Out:
+    with calling(function, handle, x=x, out_=out) as (handle, source, _):
         seen = source.view(view, *args)
         format = source.format if function == "flip" else "NCHW"
         return assign(handle, target(handle, out, seen.dtype, seen.shape, format), seen)
 
 
-def transpose(x: Any, axes: Any = None, *, out: Any = None, handle: Any = None) -> Any:
+def transpose(
+    x: Array, axes: IntsLike | None = None, *, out: Out | None = None, handle: Handle | None = None
+) -> Out:
     """A row-major copy with the axes in another order; by default reversed."""
     return _rearranged("transpose", x, out, handle, np.transpose, axes)
 
 
-def flip(x: Any, axis: Any = None, *, out: Any = None, handle: Any = None) -> Any:
+def flip(
+    x: Array, axis: IntsLike | None = None, *, out: Out | None = None, handle: Handle | None = None
+) -> Out:
     """A copy that is reversed along one axis, several, or by default all."""
-    return _rearranged(
-        "flip", x, out, handle, lambda ghost: np.flip(ghost, axis) if ghost.ndim else ghost
-    )
+    return _rearranged("flip", x, out, handle, _flipped, axis)
 
 
-def tile(x: Any, reps: Any, *, out: Any = None, handle: Any = None) -> Any:
+def _flipped(ghost: HostArray, axis: int | Ints | None) -> HostArray:
+    return np.flip(ghost, axis) if ghost.ndim else ghost
+
+
+def tile(x: Array, reps: IntsLike, *, out: Out | None = None, handle: Handle | None = None) -> Out:
     """x repeated `reps` times along each axis, as in NumPy."""
-    with named("tile"):
-        handle, source, _ = begin("tile", handle, x=x, out_=out)
+    with calling("tile", handle, x=x, out_=out) as (handle, source, _):
         counts = as_ints(reps, "reps")
         if min(counts, default=0) < 0:
             raise ArgumentError(f"reps must be 0 or more, not {reps}")
@@ -78,13 +102,14 @@ def tile(x: Any, reps: Any, *, out: Any = None, handle: Any = None) -> Any:
         return assign(handle, copies, source.reshaped(tuple(n for size in sizes for n in (1, size))))
 
 
-def _joined(function: str, arrays: Any, axis: Any, out: Any, handle: Any) -> Any:
+def _joined(
+    function: str, arrays: Sequence[Array], axis: int, out: Out | None, handle: Handle | None
+) -> Out:
     with named(function):
         if not isinstance(arrays, Sequence) or not arrays:
             raise ArgumentTypeError("arrays must be a list of one or more arrays")
-        handle, _, *parts = begin(
-            function, handle, out_=out, **{f"arrays[{n}]": x for n, x in enumerate(arrays)}
-        )
+        by_name = {f"arrays[{n}]": x for n, x in enumerate(arrays)}
+        handle, _, *parts = begin(function, handle, out_=out, **by_name)
         format = "NCHW" if function == "stack" else parts[0].format
         if function == "stack":
             if len({x.shape for x in parts}) > 1:
@@ -105,20 +130,30 @@ def _joined(function: str, arrays: Any, axis: Any, out: Any, handle: Any) -> Any
         return to.array
 
 
-def concatenate(arrays: Any, axis: int = 0, *, out: Any = None, handle: Any = None) -> Any:
+def concatenate(
+    arrays: Sequence[Array], axis: int = 0, *, out: Out | None = None, handle: Handle | None = None
+) -> Out:
     """The arrays, one after another along an axis."""
     return _joined("concatenate", arrays, axis, out, handle)
 
 
-def stack(arrays: Any, axis: int = 0, *, out: Any = None, handle: Any = None) -> Any:
+def stack(
+    arrays: Sequence[Array], axis: int = 0, *, out: Out | None = None, handle: Handle | None = None
+) -> Out:
     """Arrays of one shape, along a new axis."""
     return _joined("stack", arrays, axis, out, handle)
 
 
-def pad(x: Any, pad_width: Any, value: float = 0, *, out: Any = None, handle: Any = None) -> Any:
+def pad(
+    x: Array,
+    pad_width: int | Sequence[Sequence[int]],
+    value: float = 0,
+    *,
+    out: Out | None = None,
+    handle: Handle | None = None,
+) -> Out:
     """x within a border of `value`: one width for all, or a pair (before, after) for each axis."""
-    with named("pad"):
-        handle, source, _ = begin("pad", handle, x=x, out_=out)
+    with calling("pad", handle, x=x, out_=out) as (handle, source, _):
         rank = len(source.shape)
         pairs = list(pad_width) if np.iterable(pad_width) else [(pad_width, pad_width)] * rank
         if len(pairs) != rank or not all(map(np.iterable, pairs)):
@@ -132,12 +167,17 @@ def pad(x: Any, pad_width: Any, value: float = 0, *, out: Any = None, handle: An
         return to.array
 
 
-_steps = Formula(lambda start, step, index: start + step * index, name="arange")
+_steps: Formula[Symbol] = Formula(lambda start, step, index: start + step * index, name="arange")
 
 
 def arange(
-    start: Any, stop: Any = None, step: Any = 1, *, dtype: Any = None, handle: Any = None
-) -> Any:
+    start: float,
+    stop: float | None = None,
+    step: float = 1,
+    *,
+    dtype: DTypeLike | None = None,
+    handle: Handle | None = None,
+) -> DeviceArray:
     """start, start + step, ... up to `stop`; or with one argument, from 0. Ints give int64."""
     given = (0, start, step) if stop is None else (start, stop, step)
     if not all(map(is_finite, given)) or not step:

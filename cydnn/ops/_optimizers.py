@@ -8,27 +8,32 @@ from __future__ import annotations
 
 import math
 import numbers
-from typing import TYPE_CHECKING, Any
+from collections.abc import Callable, Sequence
+from typing import TYPE_CHECKING
 
-from cydnn._kernels.arrays import begin, check_kind, check_shape
+from cydnn._kernels.arrays import calling, check_kind, check_shape
 from cydnn._kernels.formula import Formula
 from cydnn._kernels.symbols import REAL
 from cydnn.ops._elementwise import expm1, rsqrt, sqrt, where
 from cydnn.runtime.arguments import as_fraction, check_numbers
-from cydnn.runtime.errors import ArgumentError, named
+from cydnn.runtime.errors import ArgumentError
 from cydnn.typing import Array
 
 if TYPE_CHECKING:
+    from cydnn._kernels.symbols import Symbol
     from cydnn.descriptors.handle import Handle
 
 
 def _step(
-    formula: Formula, handle: Handle | None, arrays: dict[str, Array], *own: Any, **settings: Any
+    formula: Formula,
+    handle: Handle | None,
+    arrays: dict[str, Array],
+    *own: Array | float,
+    **settings: Array | float,
 ) -> None:
     """The formula takes the parameter, its gradient and the states; `settings`; and then its `own`."""
-    with named(formula.__name__):
+    with calling(formula.__name__, handle, **arrays) as (handle, *parts):
         check_numbers(0, **settings)
-        handle, *parts = begin(formula.__name__, handle, **arrays)
         for name, part in zip(arrays, parts, strict=True):
             check_kind(name, part, REAL)
             check_shape(name, part, parts[0].shape)
@@ -41,12 +46,12 @@ def _rest(decay: float, name: str) -> float:
     return 1 - as_fraction(decay, name)
 
 
-def _decayed(g: Any, p: Any, decay: Any) -> Any:
+def _decayed(g: Symbol, p: Symbol, decay: Symbol) -> Symbol:
     """With no decay, an infinite parameter must not make its gradient NaN."""
     return where(decay == 0, g, g + decay * p)
 
 
-def _averaged(mean: Any, x: Any, rest: Any) -> Any:
+def _averaged(mean: Symbol, x: Symbol, rest: Symbol) -> Symbol:
     """The running mean of squares, in a form that keeps an infinite one from turning into NaN."""
     return (1 - rest) * mean + rest * x * x
 
@@ -55,22 +60,24 @@ _plain_sgd = Formula(lambda p, g, lr, decay: (p - lr * _decayed(g, p, decay),), 
 
 
 @Formula
-def _sgd_step(p: Any, g: Any, buffer: Any, lr: Any, momentum: Any, decay: Any, nesterov: bool) -> Any:
+def _sgd_step(
+    p: Symbol, g: Symbol, buffer: Symbol, lr: Symbol, momentum: Symbol, decay: Symbol, nesterov: bool
+) -> tuple[Symbol, ...]:
     g = _decayed(g, p, decay)
     buffer = momentum * buffer + g
     return p - lr * (g + momentum * buffer if nesterov else buffer), buffer
 
 
 def sgd_step(
-    param: Any,
-    grad: Any,
-    momentum_buffer: Any = None,
+    param: Array,
+    grad: Array,
+    momentum_buffer: Array | None = None,
     *,
-    lr: Any,
+    lr: Array | float,
     momentum: float = 0.0,
     weight_decay: float = 0.0,
     nesterov: bool = False,
-    handle: Any = None,
+    handle: Handle | None = None,
 ) -> None:
     """With g = grad + weight_decay * param: buffer = momentum * buffer + g, and param -= lr * buffer.
 
@@ -88,21 +95,23 @@ def sgd_step(
 
 
 @Formula
-def _adagrad_step(p: Any, g: Any, total: Any, lr: Any, eps: Any, decay: Any) -> Any:
+def _adagrad_step(
+    p: Symbol, g: Symbol, total: Symbol, lr: Symbol, eps: Symbol, decay: Symbol
+) -> tuple[Symbol, ...]:
     g = _decayed(g, p, decay)
     total = total + g * g
     return p - lr * g / (sqrt(total) + eps), total
 
 
 def adagrad_step(
-    param: Any,
-    grad: Any,
-    state_sum: Any,
+    param: Array,
+    grad: Array,
+    state_sum: Array,
     *,
-    lr: Any = 1e-2,
+    lr: Array | float = 1e-2,
     eps: float = 1e-10,
     weight_decay: float = 0.0,
-    handle: Any = None,
+    handle: Handle | None = None,
 ) -> None:
     """With g as in `sgd_step`: state_sum += g ** 2, and param -= lr * g / (sqrt(state_sum) + eps)."""
     arrays = {"param": param, "grad": grad, "state_sum": state_sum}
@@ -110,22 +119,24 @@ def adagrad_step(
 
 
 @Formula
-def _rmsprop_step(p: Any, g: Any, square: Any, lr: Any, eps: Any, decay: Any, rest: Any) -> Any:
+def _rmsprop_step(
+    p: Symbol, g: Symbol, square: Symbol, lr: Symbol, eps: Symbol, decay: Symbol, rest: Symbol
+) -> tuple[Symbol, ...]:
     g = _decayed(g, p, decay)
     square = _averaged(square, g, rest)
     return p - lr * g / (sqrt(square) + eps), square
 
 
 def rmsprop_step(
-    param: Any,
-    grad: Any,
-    square_avg: Any,
+    param: Array,
+    grad: Array,
+    square_avg: Array,
     *,
-    lr: Any = 1e-2,
+    lr: Array | float = 1e-2,
     alpha: float = 0.99,
     eps: float = 1e-8,
     weight_decay: float = 0.0,
-    handle: Any = None,
+    handle: Handle | None = None,
 ) -> None:
     """`adagrad_step` with square_avg = alpha * square_avg + (1 - alpha) * g ** 2 as the sum."""
     arrays = {"param": param, "grad": grad, "square_avg": square_avg}
@@ -135,8 +146,15 @@ def rmsprop_step(
 
 @Formula
 def _adadelta_step(
-    p: Any, g: Any, square: Any, moved: Any, lr: Any, eps: Any, decay: Any, rest: Any
-) -> Any:
+    p: Symbol,
+    g: Symbol,
+    square: Symbol,
+    moved: Symbol,
+    lr: Symbol,
+    eps: Symbol,
+    decay: Symbol,
+    rest: Symbol,
+) -> tuple[Symbol, ...]:
     g = _decayed(g, p, decay)
     square = _averaged(square, g, rest)
     delta = g * sqrt(moved + eps) * rsqrt(square + eps)
@@ -144,16 +162,16 @@ def _adadelta_step(
 
 
 def adadelta_step(
-    param: Any,
-    grad: Any,
-    square_avg: Any,
-    acc_delta: Any,
+    param: Array,
+    grad: Array,
+    square_avg: Array,
+    acc_delta: Array,
     *,
-    lr: Any = 1.0,
+    lr: Array | float = 1.0,
     rho: float = 0.9,
     eps: float = 1e-6,
     weight_decay: float = 0.0,
-    handle: Any = None,
+    handle: Handle | None = None,
 ) -> None:
     """param -= lr * d, where d = g * sqrt((acc_delta + eps) / (square_avg + eps)).
 
@@ -164,21 +182,21 @@ def adadelta_step(
     _step(_adadelta_step, handle, arrays, rest, lr=lr, eps=eps, weight_decay=weight_decay)
 
 
-def _adam(name: str, decoupled: bool) -> Any:
+def _adam(name: str, decoupled: bool) -> Callable[..., None]:
     def update(
-        p: Any,
-        g: Any,
-        m: Any,
-        v: Any,
-        lr: Any,
-        eps: Any,
-        decay: Any,
-        step: Any,
-        rest1: Any,
-        rest2: Any,
-        log1: Any,
-        log2: Any,
-    ) -> Any:
+        p: Symbol,
+        g: Symbol,
+        m: Symbol,
+        v: Symbol,
+        lr: Symbol,
+        eps: Symbol,
+        decay: Symbol,
+        step: Symbol,
+        rest1: Symbol,
+        rest2: Symbol,
+        log1: Symbol,
+        log2: Symbol,
+    ) -> tuple[Symbol, ...]:
         p, g = (p * (1 - lr * decay), g) if decoupled else (p, _decayed(g, p, decay))
         m, v = m + rest1 * (g - m), _averaged(v, g, rest2)
         return p + m * (lr / expm1(step * log1)) / (sqrt(v) * rsqrt(-expm1(step * log2)) + eps), m, v
@@ -186,7 +204,11 @@ def _adam(name: str, decoupled: bool) -> Any:
     formula = Formula(update, name=name)
 
     def run(
-        handle: Handle | None, arrays: dict[str, Array], step: object, betas: object, **settings: object
+        handle: Handle | None,
+        arrays: dict[str, Array],
+        step: Array | float,
+        betas: Sequence[float],
+        **settings: Array | float,
     ) -> None:
         if isinstance(step, numbers.Real) and not float(step) >= 1:
             raise ArgumentError(f"{name}: step counts from 1, and is {step}")
@@ -203,17 +225,17 @@ _ADAM, _ADAMW = _adam("adam_step", False), _adam("adamw_step", True)
 
 
 def adam_step(
-    param: Any,
-    grad: Any,
-    exp_avg: Any,
-    exp_avg_sq: Any,
-    step: Any,
+    param: Array,
+    grad: Array,
+    exp_avg: Array,
+    exp_avg_sq: Array,
+    step: Array | float,
     *,
-    lr: Any = 1e-3,
+    lr: Array | float = 1e-3,
     betas: tuple[float, float] = (0.9, 0.999),
     eps: float = 1e-8,
     weight_decay: float = 0.0,
-    handle: Any = None,
+    handle: Handle | None = None,
 ) -> None:
     """param -= lr * m / (sqrt(v) + eps), at the `step`th step, counted from 1.
 
@@ -224,17 +246,17 @@ def adam_step(
 
 
 def adamw_step(
-    param: Any,
-    grad: Any,
-    exp_avg: Any,
-    exp_avg_sq: Any,
-    step: Any,
+    param: Array,
+    grad: Array,
+    exp_avg: Array,
+    exp_avg_sq: Array,
+    step: Array | float,
     *,
-    lr: Any = 1e-3,
+    lr: Array | float = 1e-3,
     betas: tuple[float, float] = (0.9, 0.999),
     eps: float = 1e-8,
     weight_decay: float = 1e-2,
-    handle: Any = None,
+    handle: Handle | None = None,
 ) -> None:
     """`adam_step`, with param *= 1 - lr * weight_decay first in place of decay in the gradient."""
     arrays = {"param": param, "grad": grad, "exp_avg": exp_avg, "exp_avg_sq": exp_avg_sq}

@@ -5,12 +5,12 @@ from __future__ import annotations
 import math
 from collections.abc import Sequence
 from functools import lru_cache
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
 from cydnn._kernels import packing
-from cydnn._kernels.arrays import begin, check_kind, check_shape, new, sums_type, target
+from cydnn._kernels.arrays import calling, check_kind, check_shape, new, sums_type, target
 from cydnn._kernels.copying import assign, dense, is_aligned, writing
 from cydnn._kernels.launcher import Program
 from cydnn._kernels.parts import Part, Role
@@ -20,8 +20,13 @@ from cydnn.ops._windows import Windows
 from cydnn.reference import max_pooling as reference
 from cydnn.runtime import devices, faults
 from cydnn.runtime.arguments import as_flag
-from cydnn.runtime.errors import ArgumentError, named
+from cydnn.runtime.errors import ArgumentError
 from cydnn.runtime.layouts import Ints, Layout, as_ints
+from cydnn.typing import Array, IntsLike, Out
+
+if TYPE_CHECKING:
+    from cydnn.descriptors.handle import Handle
+    from cydnn.runtime.arrays import DeviceArray
 
 
 @lru_cache(512)
@@ -58,7 +63,7 @@ def _program(
     sizes = channels // vector, *[1] * flat, *w.sizes, *[1] * flat, *w.counts, *[1] * flat, *boxes
     geometry = w.window, w.stride, w.padding, w.dilation
 
-    def in_numpy(addresses: Sequence[int], numbers: Any) -> None:
+    def in_numpy(addresses: Sequence[int], numbers: Sequence[float]) -> None:
         if backward:
             choices = chosen.at(addresses[1])
             places = choices if positions else reference.positions(choices, w.sizes, *geometry)
@@ -73,16 +78,11 @@ def _program(
         if positions or not chooses:
             y.at(addresses[-1])[...] = values
 
+    wide = packing.needs_wide_index(x.size, y.size)
+    counts = threads, channels, math.prod(w.sizes), math.prod(w.counts)
     return Program(
-        packing.source(
-            "functions.cuh pooling.cu",
-            sums_type(x.dtype),
-            packing.needs_wide_index(x.size, y.size),
-            settings,
-        ),
-        packing.struct(
-            (threads, channels, math.prod(w.sizes), math.prod(w.counts)), *map(packing.divider, sizes)
-        ),
+        packing.source("functions.cuh pooling.cu", sums_type(x.dtype), wide, settings),
+        packing.struct(counts, *map(packing.divider, sizes)),
         [packing.blocks(threads, packing.THREADS)],
         in_numpy,
         reporter="max_pool_backward" if backward and positions else None,
@@ -90,13 +90,12 @@ def _program(
 
 
 def _launch(
-    handle: Any, x: Part, format: str, w: Windows, read: list[Part], written: list[Part]
+    handle: Handle | None, x: Part, format: str, w: Windows, read: list[Part], written: list[Part]
 ) -> None:
     choices, backward = (read + written)[1], len(read) == 2
     layout = Layout.packed(x.dtype, x.shape, format)
-    _program(layout, format, w, choices.dtype, backward, is_aligned(*read, *written)).run(
-        handle, read, written
-    )
+    program = _program(layout, format, w, choices.dtype, backward, is_aligned(*read, *written))
+    program.run(handle, read, written)
 
 
 def _all_meet(size: int, width: int, step: int, pad: int, gap: int, count: int) -> bool:
@@ -106,56 +105,53 @@ def _all_meet(size: int, width: int, step: int, pad: int, gap: int, count: int) 
     return pad <= gap * (width - 1) and starts[-1] < size and not steps_over
 
 
-def _windows(x: Part, window: Any, stride: Any, padding: Any, dilation: Any, ceil: Any) -> Windows:
+def _windows(
+    x: Part,
+    window: IntsLike,
+    stride: IntsLike | None,
+    padding: IntsLike,
+    dilation: IntsLike,
+    ceil: bool,
+) -> Windows:
     check_kind("input", x, REAL)
     if not 3 <= len(x.shape) <= 5:
         raise ArgumentError(f"input must be (N, C) and 1 to 3 spatial axes, not {x.shape}")
-    w = Windows.of(
-        x.shape[2:],
-        window,
-        window if stride is None else stride,
-        padding,
-        dilation,
-        as_flag(ceil, "ceil_mode"),
-    )
+    stride = window if stride is None else stride
+    w = Windows.of(x.shape[2:], window, stride, padding, dilation, as_flag(ceil, "ceil_mode"))
     axes = zip(w.sizes, w.window, w.stride, w.padding, w.dilation, w.counts, strict=True)
     if not all(_all_meet(*axis) for axis in axes):
         raise ArgumentError(
             f"with a padding of {w.padding} and a dilation of {w.dilation}, some windows of "
             f"{w.window} miss the image {w.sizes}"
         )
-    if (
-        max(math.prod(w.window), *w.sizes, *(a * b for a, b in zip(w.window, w.dilation, strict=True)))
-        >> 30
-    ):
+    spans = (width * gap for width, gap in zip(w.window, w.dilation, strict=True))
+    if max(math.prod(w.window), *w.sizes, *spans) >= 1 << 30:
         raise ArgumentError("a window, and each spatial axis, must have fewer than 2^30 cells")
     return w
 
 
 def maxima(x: Layout, format: str, window: Ints, stride: Ints, padding: Ints, ceil: bool) -> Program:
     """The program that writes each window's maximum, for dense and aligned arrays in `format`."""
-    return _program(
-        x, format, _windows(Part(None, Role(x)), window, stride, padding, 1, ceil), None, False, True
-    )
+    w = _windows(Part(None, Role(x)), window, stride, padding, 1, ceil)
+    return _program(x, format, w, None, False, True)
 
 
 def max_pool_with_indices(
-    input: Any,
-    kernel_size: Any,
-    stride: Any = None,
-    padding: Any = 0,
-    dilation: Any = 1,
+    input: Array,
+    kernel_size: IntsLike,
+    stride: IntsLike | None = None,
+    padding: IntsLike = 0,
+    dilation: IntsLike = 1,
     ceil_mode: bool = False,
     *,
-    out: Any = None,
-    handle: Any = None,
-) -> tuple[Any, Any]:
+    out: Out | None = None,
+    handle: Handle | None = None,
+) -> tuple[Out, DeviceArray]:
     """Each window's maximum in (N, C, spatial), and its row-major position in the image, as int64.
 
     The stride is the window unless given. Of equal values the first is chosen; of NaNs, the last.
     """
-    with named("max_pool_with_indices"):
-        handle, x, _ = begin("max_pool_with_indices", handle, input=input, out_=out)
+    with calling("max_pool_with_indices", handle, input=input, out_=out) as (handle, x, _):
         w, format = _windows(x, kernel_size, stride, padding, dilation, ceil_mode), x.format
         to = target(handle, out, x.dtype, (*x.shape[:2], *w.counts), format)
         indices = new(handle, np.int64, to.shape, format)
@@ -165,26 +161,24 @@ def max_pool_with_indices(
 
 
 def max_pool_backward(
-    grad_output: Any,
-    input: Any,
-    kernel_size: Any,
-    stride: Any = None,
-    padding: Any = 0,
-    dilation: Any = 1,
+    grad_output: Array,
+    input: Array,
+    kernel_size: IntsLike,
+    stride: IntsLike | None = None,
+    padding: IntsLike = 0,
+    dilation: IntsLike = 1,
     ceil_mode: bool = False,
     *,
-    indices: Any = None,
-    out: Any = None,
-    handle: Any = None,
-) -> Any:
+    indices: Array | None = None,
+    out: Out | None = None,
+    handle: Handle | None = None,
+) -> Out:
     """The gradient of max pooling by its input. It has the same bits on every run.
 
     With the forward pass's `indices`, the input's values are not read.
     """
-    with named("max_pool_backward"):
-        handle, x, dy, chosen = begin(
-            "max_pool_backward", handle, input=input, grad_output=grad_output, indices_=indices
-        )
+    arrays = {"input": input, "grad_output": grad_output, "indices_": indices}
+    with calling("max_pool_backward", handle, **arrays) as (handle, x, dy, chosen):
         w, format = _windows(x, kernel_size, stride, padding, dilation, ceil_mode), x.format
         check_shape("grad_output", dy, (*x.shape[:2], *w.counts))
         to = target(handle, out, x.dtype, x.shape, format)
@@ -200,10 +194,8 @@ def max_pool_backward(
         return to.array
 
 
-_UNPOOL, _UNPOOL_BACKWARD = (
-    Indexed("max_unpool", wraps=False),
-    Indexed("max_unpool_backward", wraps=False),
-)
+_UNPOOL = Indexed("max_unpool", wraps=False)
+_UNPOOL_BACKWARD = Indexed("max_unpool_backward", wraps=False)
 
 
 def _images(dense_images: Part, indices: Part) -> tuple[Part, Part, int, int]:
@@ -213,20 +205,20 @@ def _images(dense_images: Part, indices: Part) -> tuple[Part, Part, int, int]:
     if len(shape) < 3 or indices.shape[:2] != shape[:2] or len(indices.shape) != len(shape):
         raise ArgumentError(f"indices {indices.shape} and images {shape} must be (N, C, spatial) alike")
     step = shape[1] if not dense_images.layout.is_packed("NCHW") else 1
-    return (
-        dense_images.table(shape[:2] + (1,) * len(shape[2:]), steps),
-        indices,
-        math.prod(shape[2:]),
-        step,
-    )
+    table = dense_images.table(shape[:2] + (1,) * len(shape[2:]), steps)
+    return table, indices, math.prod(shape[2:]), step
 
 
 def max_unpool(
-    input: Any, indices: Any, output_size: Any, *, out: Any = None, handle: Any = None
-) -> Any:
+    input: Array,
+    indices: Array,
+    output_size: IntsLike,
+    *,
+    out: Out | None = None,
+    handle: Handle | None = None,
+) -> Out:
     """Zeros of `output_size`, which may lack N and C, with `input` at the positions in `indices`."""
-    with named("max_unpool"):
-        handle, x, index = begin("max_unpool", handle, input=input, indices=indices)
+    with calling("max_unpool", handle, input=input, indices=indices) as (handle, x, index):
         check_shape("indices", index, x.shape)
         sizes = as_ints(output_size, "output_size", len(x.shape) - 2)
         shape: Ints = sizes if len(sizes) == len(x.shape) else (*x.shape[:2], *sizes)
@@ -238,12 +230,11 @@ def max_unpool(
         return to.array
 
 
-def max_unpool_backward(grad_output: Any, indices: Any, *, out: Any = None, handle: Any = None) -> Any:
+def max_unpool_backward(
+    grad_output: Array, indices: Array, *, out: Out | None = None, handle: Handle | None = None
+) -> Out:
     """The gradient of `max_unpool` by its input."""
-    with named("max_unpool_backward"):
-        handle, dy, index = begin(
-            "max_unpool_backward", handle, grad_output=grad_output, indices=indices
-        )
-        return _UNPOOL_BACKWARD.read(
-            *_images(dense(handle, dy, dy.format), index), out=out, handle=handle
-        )
+    arrays = {"grad_output": grad_output, "indices": indices}
+    with calling("max_unpool_backward", handle, **arrays) as (handle, dy, index):
+        operands = _images(dense(handle, dy, dy.format), index)
+        return _UNPOOL_BACKWARD.read(*operands, out=out, handle=handle)

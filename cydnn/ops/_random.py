@@ -13,7 +13,7 @@ import math
 import numbers
 import secrets
 from contextlib import suppress
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
@@ -24,6 +24,11 @@ from cydnn.ops._elementwise import cos, log, sqrt
 from cydnn.runtime.arguments import as_number, check_numbers
 from cydnn.runtime.errors import ArgumentError, ArgumentTypeError, named
 from cydnn.runtime.layouts import Ints, as_int, as_shape
+from cydnn.typing import Array, DTypeLike, IntsLike, Out
+
+if TYPE_CHECKING:
+    from cydnn._kernels.symbols import Symbol
+    from cydnn.descriptors.handle import Handle
 
 
 class Generator:
@@ -53,27 +58,27 @@ def manual_seed(seed: int) -> None:
     DEFAULT.manual_seed(seed)
 
 
-def _fraction(key: Any, call: Any, index: Any, second: bool = False) -> Any:
+def _fraction(key: Symbol, call: Symbol, index: Symbol, second: bool = False) -> Symbol:
     return apply("fraction", apply("philox", key, index, call, second))
 
 
 @Formula
-def _uniform(key: Any, call: Any, index: Any, low: Any, high: Any) -> Any:
+def _uniform(key: Symbol, call: Symbol, index: Symbol, low: Symbol, high: Symbol) -> Symbol:
     return low + (high - low) * _fraction(key, call, index)
 
 
 @Formula
-def _normal(key: Any, call: Any, index: Any, loc: Any, scale: Any) -> Any:
+def _normal(key: Symbol, call: Symbol, index: Symbol, loc: Symbol, scale: Symbol) -> Symbol:
     radius = sqrt(-2 * log(1 - _fraction(key, call, index)))
     return loc + scale * radius * cos(2 * math.pi * _fraction(key, call, index, True))
 
 
 @Formula
-def _bernoulli(key: Any, call: Any, index: Any, p: Any) -> Any:
+def _bernoulli(key: Symbol, call: Symbol, index: Symbol, p: Symbol) -> Symbol:
     return _fraction(key, call, index) < p
 
 
-def _shape(settings: tuple[Any, ...], size: Any, out: Any) -> Ints:
+def _shape(settings: tuple[Any, ...], size: IntsLike | None, out: Array | None) -> Ints:
     """That of the result. Settings may not stretch it, or elements would share their random bits."""
     shapes = [
         Part.of(x, "a setting").shape for x in settings if not isinstance(x, (numbers.Real, np.generic))
@@ -91,14 +96,14 @@ def _shape(settings: tuple[Any, ...], size: Any, out: Any) -> Ints:
 
 
 def _draw(
-    formula: Formula,
+    formula: Formula[Symbol],
     settings: tuple[Any, ...],
-    size: Any,
-    dtype: Any,
-    generator: Any,
-    out: Any,
-    handle: Any,
-) -> Any:
+    size: IntsLike | None,
+    dtype: DTypeLike | None,
+    generator: Generator | None,
+    out: Out | None,
+    handle: Handle | None,
+) -> Out:
     generator = DEFAULT if generator is None else generator
     if not isinstance(generator, Generator):
         raise ArgumentTypeError(f"generator must be an ops.Generator, not {type(generator).__name__}")
@@ -109,15 +114,15 @@ def _draw(
 
 
 def uniform(
-    low: Any = 0.0,
-    high: Any = 1.0,
-    size: Any = None,
+    low: Array | float = 0.0,
+    high: Array | float = 1.0,
+    size: IntsLike | None = None,
     *,
-    dtype: Any = None,
+    dtype: DTypeLike | None = None,
     generator: Generator | None = None,
-    out: Any = None,
-    handle: Any = None,
-) -> Any:
+    out: Out | None = None,
+    handle: Handle | None = None,
+) -> Out:
     """Values from `low` to `high`, in a new array of `size` or in `out`. Rounding can give `high`."""
     with named("uniform"):
         check_numbers(low=low, high=high)
@@ -125,15 +130,15 @@ def uniform(
 
 
 def normal(
-    loc: Any = 0.0,
-    scale: Any = 1.0,
-    size: Any = None,
+    loc: Array | float = 0.0,
+    scale: Array | float = 1.0,
+    size: IntsLike | None = None,
     *,
-    dtype: Any = None,
+    dtype: DTypeLike | None = None,
     generator: Generator | None = None,
-    out: Any = None,
-    handle: Any = None,
-) -> Any:
+    out: Out | None = None,
+    handle: Handle | None = None,
+) -> Out:
     """Normal values with the mean `loc` and the standard deviation `scale`."""
     with named("normal"):
         check_numbers(loc=loc, scale=scale)
@@ -143,14 +148,14 @@ def normal(
 
 
 def bernoulli(
-    p: Any = 0.5,
-    size: Any = None,
+    p: Array | float = 0.5,
+    size: IntsLike | None = None,
     *,
-    dtype: Any = None,
+    dtype: DTypeLike | None = None,
     generator: Generator | None = None,
-    out: Any = None,
-    handle: Any = None,
-) -> Any:
+    out: Out | None = None,
+    handle: Handle | None = None,
+) -> Out:
     """1 with the probability `p`, and else 0."""
     with named("bernoulli"):
         if isinstance(p, numbers.Real):

@@ -5,15 +5,16 @@ from __future__ import annotations
 import math
 import numbers
 from collections.abc import Callable
-from typing import TYPE_CHECKING, Any, Protocol, overload
+from typing import TYPE_CHECKING, Any, Protocol, Unpack, overload
 
+from cydnn._kernels.arrays import check_shape
 from cydnn._kernels.formula import Formula, casts_first
 from cydnn._kernels.parts import Part
 from cydnn._kernels.symbols import BOOL, cast, count, lift, place, reduced
 from cydnn.ops._elementwise import abs, exp, isinf, isnan, log, maximum, sqrt, where
 from cydnn.runtime.errors import ArgumentError
 from cydnn.runtime.layouts import as_shape
-from cydnn.typing import DTypeLike, IntsLike, Out
+from cydnn.typing import Array, DTypeLike, IntsLike, Options, Out
 
 _NOWHERE = (1 << 63) - 1
 
@@ -46,7 +47,7 @@ def _reduction(function: Callable[..., Symbol]) -> Reduction:
     """The function of a formula of x and its settings, which takes `axis` second as in NumPy."""
     formula = function if isinstance(function, Formula) else Formula(function)
 
-    def call(x: Any, axis: Any = None, **options: Any) -> Any:
+    def call(x: Any, axis: Any = None, **options: Any) -> Any:  # noqa: ANN401
         return formula(x, axis=axis, **options)
 
     call.__name__ = call.__qualname__ = formula.__name__
@@ -57,7 +58,7 @@ def _reduction(function: Callable[..., Symbol]) -> Reduction:
 @_reduction
 @casts_first
 @Formula
-def sum(x: Any) -> Any:
+def sum(x: Symbol) -> Symbol:
     """The sum. That of ints and bools is an int64. With a `dtype`, x is converted first."""
     return reduced("sum", x)
 
@@ -65,7 +66,7 @@ def sum(x: Any) -> Any:
 @_reduction
 @casts_first
 @Formula
-def prod(x: Any) -> Any:
+def prod(x: Symbol) -> Symbol:
     """The product. With a `dtype`, x is converted first."""
     return reduced("prod", x)
 
@@ -73,71 +74,71 @@ def prod(x: Any) -> Any:
 @_reduction
 @casts_first
 @Formula
-def mean(x: Any) -> Any:
+def mean(x: Symbol) -> Symbol:
     """The mean. With a `dtype`, x is converted first."""
     return sum(x) / count()
 
 
 @_reduction
-def var(x: Any, correction: Any = 1) -> Any:
+def var(x: Symbol, correction: Value = 1) -> Symbol:
     """sum((x - mean(x)) ** 2) / (count - correction). As in PyTorch, that is 1 unless given."""
     return sum((x - mean(x)) ** 2) / maximum(count() - correction, 0)
 
 
 @_reduction
-def std(x: Any, correction: Any = 1) -> Any:
+def std(x: Symbol, correction: Value = 1) -> Symbol:
     """The square root of `var`."""
     return sqrt(var(x, correction=correction))
 
 
 @_reduction
-def min(x: Any) -> Any:
+def min(x: Symbol) -> Symbol:
     """The least value; NaN if there is one."""
     return cast(reduced("min", x), lift(x).kind)
 
 
 @_reduction
-def max(x: Any) -> Any:
+def max(x: Symbol) -> Symbol:
     """The greatest value; NaN if there is one."""
     return cast(reduced("max", x), lift(x).kind)
 
 
-def _first(x: Any, chosen: Any) -> Any:
+def _first(x: Symbol, chosen: Symbol) -> Symbol:
     return min(where((x == chosen) | isnan(x), place(), _NOWHERE))
 
 
 @_reduction
-def argmin(x: Any) -> Any:
+def argmin(x: Symbol) -> Symbol:
     """The first place of the least value or of a NaN, counted row-major over the axes."""
     return _first(x, min(x))
 
 
 @_reduction
-def argmax(x: Any) -> Any:
+def argmax(x: Symbol) -> Symbol:
     """The first place of the greatest value or of a NaN, counted row-major over the axes."""
     return _first(x, max(x))
 
 
 @_reduction
-def count_nonzero(x: Any) -> Any:
+def count_nonzero(x: Symbol) -> Symbol:
     """How many values are not 0."""
     return sum(cast(x, BOOL))
 
 
 @_reduction
-def any(x: Any) -> Any:
+def any(x: Symbol) -> Symbol:
     """Whether a value is not 0."""
     return count_nonzero(x) > 0
 
 
 @_reduction
-def all(x: Any) -> Any:
+def all(x: Symbol) -> Symbol:
     """Whether no value is 0."""
     return count_nonzero(~x) == 0
 
 
 @_reduction
-def logsumexp(x: Any) -> Any:
+def logsumexp(x: Symbol) -> Symbol:
     """log(sum(exp(x))), without overflow."""
     top = max(x)
     top = where(isinf(top), 0, top)
@@ -151,14 +152,20 @@ _NORMS = {
 }
 
 
-def norm(x: Any, axis: Any = None, *, ord: float = 2, **options: Any) -> Any:
+@overload
+def norm(x: Symbol, *, ord: float = 2) -> Symbol: ...
+@overload
+def norm(
+    x: Array, axis: IntsLike | None = None, *, ord: float = 2, **options: Unpack[Options[Out]]
+) -> Out: ...
+def norm(x: Any, axis: IntsLike | None = None, *, ord: float = 2, **options: Any) -> Any:
     """The vector norm with an `ord` of 1, 2 or infinity. The options are those of `sum`."""
     if not isinstance(ord, numbers.Real) or float(ord) not in _NORMS:
         raise ArgumentError(f"norm: ord must be 1, 2 or math.inf, not {ord!r}")
     return _NORMS[float(ord)](x, axis=axis, **options)
 
 
-def sum_to(x: Any, shape: Any, *, out: Any = None, handle: Any = None) -> Any:
+def sum_to(x: Array, shape: IntsLike, *, out: Out | None = None, handle: Handle | None = None) -> Out:
     """The sums that have `shape`, which broadcasts to x's: the gradient of that broadcast."""
     given, wanted = Part.of(x, "sum_to: x").shape, as_shape(shape)
     padded = (1,) * (len(given) - len(wanted)) + wanted
@@ -166,7 +173,8 @@ def sum_to(x: Any, shape: Any, *, out: Any = None, handle: Any = None) -> Any:
         raise ArgumentError(f"sum_to: {wanted} does not broadcast to {given}")
     axes = tuple(axis for axis, size in enumerate(padded) if size == 1)
     if out is None:
-        return sum(x, axes, keepdims=True, handle=handle)[(*[0] * (len(given) - len(wanted)), ...)]
-    if (target := Part.of(out, "sum_to: out")).shape != wanted:
-        raise ArgumentError(f"sum_to: out must have the shape {wanted}, not {target.shape}")
-    return sum(x, axes, keepdims=True, out=target.reshaped(padded), handle=handle)
+        sums = sum(x, axes, keepdims=True, handle=handle)
+        return sums[(*[0] * (len(given) - len(wanted)), ...)]  # type: ignore[return-value]
+    to: Part[Out] = Part.of(out, "sum_to: out")
+    check_shape("sum_to: out", to, wanted)
+    return sum(x, axes, keepdims=True, out=to.reshaped(padded), handle=handle)

@@ -3,23 +3,28 @@
 from __future__ import annotations
 
 import math
-import numbers
 from collections.abc import Sequence
 from functools import lru_cache
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
 from cydnn._kernels import packing
-from cydnn._kernels.arrays import begin, new, sums_type, target
+from cydnn._kernels.arrays import calling, new, sums_type, target
 from cydnn._kernels.copying import assign, dense
 from cydnn._kernels.formula import Formula
 from cydnn._kernels.launcher import Program
 from cydnn._kernels.parts import Part
 from cydnn.ops._elementwise import isnan, lerp, where
-from cydnn.runtime.arguments import as_axis, as_flag
-from cydnn.runtime.errors import ArgumentError, named
+from cydnn.runtime.arguments import as_axis, as_flag, as_real
+from cydnn.runtime.errors import ArgumentError
 from cydnn.runtime.layouts import Layout, as_int
+from cydnn.typing import Array, Out
+
+if TYPE_CHECKING:
+    from cydnn._kernels.symbols import Symbol
+    from cydnn.descriptors.handle import Handle
+    from cydnn.runtime.arrays import DeviceArray
 
 _TILE_BITS = 10  # as in sort.cu
 _MOST_STEPS = 512
@@ -33,7 +38,7 @@ def _program(dtype: np.dtype[Any], rows: int, length: int, descending: bool) -> 
         steps += [(size, distance) for distance in range(size - 1, _TILE_BITS - 2, -1)]
     count = rows << bits
 
-    def in_numpy(addresses: Sequence[int], numbers: Any) -> None:
+    def in_numpy(addresses: Sequence[int], numbers: Sequence[float]) -> None:
         keys, places = (
             Layout.packed(t, (rows, 1 << bits)).at(address)[:, :length]
             for t, address in zip((dtype, np.dtype(np.int32)), addresses, strict=True)
@@ -52,7 +57,7 @@ def _program(dtype: np.dtype[Any], rows: int, length: int, descending: bool) -> 
     )
 
 
-def _sorted(handle: Any, x: Part, axis: int, descending: Any) -> tuple[Part, Part]:
+def _sorted(handle: Handle | None, x: Part, axis: int, descending: bool) -> tuple[Part, Part]:
     """The sorted values in the type of their sums, and their former places. The axis comes last."""
     source = x.view(np.moveaxis, axis, -1)
     *others, length = source.shape
@@ -62,17 +67,21 @@ def _sorted(handle: Any, x: Part, axis: int, descending: Any) -> tuple[Part, Par
     keys, places = (new(handle, dtype, (*others, room)) for dtype in (sums_type(x.dtype), np.int32))
     assign(handle, keys[..., :length], source)
     if length:
-        _program(keys.dtype, math.prod(others), length, bool(descending)).run(
-            handle, [], [keys, places]
-        )
+        program = _program(keys.dtype, math.prod(others), length, descending)
+        program.run(handle, [], [keys, places])
     return keys[..., :length], places[..., :length]
 
 
 def _first(
-    name: str, x: Any, count: Any, axis: Any, descending: Any, out: Any, handle: Any
-) -> tuple[Any, Any]:
-    with named(name):
-        handle, given, _ = begin(name, handle, x=x, out_=out)
+    name: str,
+    x: Array,
+    count: int | None,
+    axis: int,
+    descending: bool,
+    out: Out | None,
+    handle: Handle | None,
+) -> tuple[Out, DeviceArray]:
+    with calling(name, handle, x=x, out_=out) as (handle, given, _):
         axis = as_axis(axis, "axis", given.shape)
         if count is not None and not 0 <= as_int(count, "k") <= given.shape[axis]:
             raise ArgumentError(f"k must be from 0 to the axis's {given.shape[axis]}, not {count}")
@@ -85,38 +94,47 @@ def _first(
 
 
 def sort(
-    x: Any, axis: int = -1, descending: bool = False, *, out: Any = None, handle: Any = None
-) -> tuple[Any, Any]:
+    x: Array,
+    axis: int = -1,
+    descending: bool = False,
+    *,
+    out: Out | None = None,
+    handle: Handle | None = None,
+) -> tuple[Out, DeviceArray]:
     """The values in order along an axis, and their former indices. It is stable; NaN is greatest."""
     return _first("sort", x, None, axis, as_flag(descending, "sort: descending"), out, handle)
 
 
 def topk(
-    x: Any, k: int, axis: int = -1, largest: bool = True, *, out: Any = None, handle: Any = None
-) -> tuple[Any, Any]:
+    x: Array,
+    k: int,
+    axis: int = -1,
+    largest: bool = True,
+    *,
+    out: Out | None = None,
+    handle: Handle | None = None,
+) -> tuple[Out, DeviceArray]:
     """The first k of `sort`, from the largest or the smallest. It costs a whole sort."""
     return _first("topk", x, as_int(k, "topk: k"), axis, as_flag(largest, "topk: largest"), out, handle)
 
 
 @Formula
-def _percentile(below: Any, above: Any, last: Any, weight: Any) -> Any:
+def _percentile(below: Symbol, above: Symbol, last: Symbol, weight: Symbol) -> Symbol:
     return where(isnan(last), last, where(weight == 0, below, lerp(below * 1.0, above, weight)))
 
 
 def percentile(
-    x: Any, q: float, axis: int | None = None, *, out: Any = None, handle: Any = None
-) -> Any:
+    x: Array, q: float, axis: int | None = None, *, out: Out | None = None, handle: Handle | None = None
+) -> Out:
     """The value that q percent lie below, along an axis or of all, interpolated as in NumPy."""
-    with named("percentile"):
-        handle, given, _ = begin("percentile", handle, x=x, out_=out)
-        if not isinstance(q, numbers.Real) or not 0 <= float(q) <= 100:
-            raise ArgumentError(f"q must be a number from 0 to 100, not {q!r}")
+    with calling("percentile", handle, x=x, out_=out) as (handle, given, _):
+        share = as_real(q, "q", 0, 100) / 100
         if axis is None:
             given, axis = dense(handle, given, "NCHW").reshaped((given.layout.size,)), 0
         keys, _ = _sorted(handle, given, as_axis(axis, "axis", given.shape), False)
         if not keys.shape[-1]:
             raise ArgumentError("an empty axis has no percentile")
-        place = float(q) / 100 * (keys.shape[-1] - 1)
+        place = share * (keys.shape[-1] - 1)
         values = (keys[..., n] for n in (math.floor(place), math.ceil(place), -1))
         to = target(handle, out, given.dtype if keys.dtype.kind == "f" else np.float32, keys.shape[:-1])
         return _percentile(*values, place % 1, out=to, handle=handle)

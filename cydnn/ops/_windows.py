@@ -4,12 +4,12 @@ from __future__ import annotations
 
 import inspect
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from functools import cache, reduce
 from operator import and_
-from typing import Any, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple
 
-from cydnn._kernels.arrays import begin, like, target
+from cydnn._kernels.arrays import calling, target, target_like
 from cydnn._kernels.copying import writing
 from cydnn._kernels.formula import Formula
 from cydnn._kernels.parts import Part
@@ -17,8 +17,13 @@ from cydnn._kernels.symbols import shifted
 from cydnn.ops._elementwise import where
 from cydnn.ops._reductions import sum as total
 from cydnn.runtime.arguments import each_axis
-from cydnn.runtime.errors import ArgumentError, named
+from cydnn.runtime.errors import ArgumentError
 from cydnn.runtime.layouts import Ints, as_ints
+from cydnn.typing import Array, IntsLike, Out
+
+if TYPE_CHECKING:
+    from cydnn._kernels.symbols import Symbol, Value
+    from cydnn.descriptors.handle import Handle
 
 
 class Windows(NamedTuple):
@@ -33,35 +38,36 @@ class Windows(NamedTuple):
 
     @classmethod
     def of(
-        cls, sizes: Ints, window: Any, stride: Any, padding: Any, dilation: Any, ceil: bool = False
+        cls,
+        sizes: Ints,
+        window: IntsLike,
+        stride: IntsLike,
+        padding: IntsLike,
+        dilation: IntsLike,
+        ceil: bool = False,
     ) -> Windows:
         """With `ceil`, the last may overhang the padding, if it starts before that."""
         if not sizes:
             raise ArgumentError("an image must be (N, C, spatial), with at least one spatial axis")
-        given = (
-            ("kernel_size", window, 1),
-            ("stride", stride, 1),
-            ("padding", padding, 0),
-            ("dilation", dilation, 1),
-        )
-        settings = [each_axis(value, name, len(sizes), least) for name, value, least in given]
+        window = each_axis(window, "kernel_size", len(sizes), 1)
+        stride = each_axis(stride, "stride", len(sizes), 1)
+        padding = each_axis(padding, "padding", len(sizes), 0)
+        dilation = each_axis(dilation, "dilation", len(sizes), 1)
         counts = []
-        for size, width, step, pad, gap in zip(sizes, *settings, strict=True):
+        for size, width, step, pad, gap in zip(sizes, window, stride, padding, dilation, strict=True):
             room = size + 2 * pad - gap * (width - 1) - 1
-            count = (room + (step - 1) * ceil) // step + 1
-            counts.append(count - (ceil and (count - 1) * step >= size + pad))
+            last = -(-room // step) if ceil else room // step
+            counts.append(last if ceil and last * step >= size + pad else last + 1)
         if min(counts) < 1 or min(sizes) < 1:
-            raise ArgumentError(
-                f"a window of {settings[0]} does not fit {sizes}, even with its padding"
-            )
-        return cls(sizes, settings[0], settings[1], settings[2], settings[3], tuple(counts))
+            raise ArgumentError(f"a window of {window} does not fit {sizes}, even with its padding")
+        return cls(sizes, window, stride, padding, dilation, tuple(counts))
 
 
 @cache
-def _for_axes(function: Callable[..., Any], count: int, fixed: int) -> Formula:
+def _for_axes(function: Callable[..., Symbol], count: int, fixed: int) -> Formula[Symbol]:
     """A formula that takes `fixed` arguments, a position for each axis, and then a size for each."""
 
-    def spread(*args: Any) -> Any:
+    def spread(*args: Symbol) -> Symbol:
         return function(*args[:fixed], args[fixed : fixed + count], args[fixed + count :])
 
     names = [
@@ -93,41 +99,47 @@ def _patches(x: Part, w: Windows) -> tuple[Part, int, list[Part]]:
     return table, start, _positions(w.window, w.dilation, w.counts, w.stride)
 
 
-def _inside(padding: Ints, positions: Any, sizes: Any) -> Any:
+def _inside(padding: Ints, positions: Sequence[Symbol], sizes: Sequence[Symbol]) -> Symbol:
     axes = zip(padding, positions, sizes, strict=True)
     return reduce(and_, ((pad <= at) & (at < pad + size) for pad, at, size in axes))
 
 
-def _im2col(table: Any, start: Any, padding: Ints, positions: Any, sizes: Any) -> Any:
+def _im2col(
+    table: Symbol, start: Symbol, padding: Ints, positions: Sequence[Symbol], sizes: Sequence[Symbol]
+) -> Symbol:
     return shifted(table, start, _inside(padding, positions, sizes))
 
 
 def im2col(
-    input: Any,
-    kernel_size: Any,
-    dilation: Any = 1,
-    padding: Any = 0,
-    stride: Any = 1,
+    input: Array,
+    kernel_size: IntsLike,
+    dilation: IntsLike = 1,
+    padding: IntsLike = 0,
+    stride: IntsLike = 1,
     *,
-    out: Any = None,
-    handle: Any = None,
-) -> Any:
+    out: Out | None = None,
+    handle: Handle | None = None,
+) -> Out:
     """Each window of (N, C, spatial) as a column of (N, C * window, windows), as PyTorch's `unfold`."""
-    with named("im2col"):
-        handle, x, _ = begin("im2col", handle, input=input, out_=out)
+    with calling("im2col", handle, input=input, out_=out) as (handle, x, _):
         w = Windows.of(x.shape[2:], kernel_size, stride, padding, dilation)
         table, start, positions = _patches(x, w)
-        to = target(
-            handle, out, x.dtype, (x.shape[0], x.shape[1] * math.prod(w.window), math.prod(w.counts))
-        )
+        shape = x.shape[0], x.shape[1] * math.prod(w.window), math.prod(w.counts)
+        to = target(handle, out, x.dtype, shape).reshaped(table.shape)
         formula = _for_axes(_im2col, len(w.sizes), 3)
-        return formula(
-            table, start, w.padding, *positions, *w.sizes, out=to.reshaped(table.shape), handle=handle
-        )
+        return formula(table, start, w.padding, *positions, *w.sizes, out=to, handle=handle)
 
 
-def _col2im(table: Any, step: Any, padding: Ints, stride: Ints, positions: Any, counts: Any) -> Any:
-    column, valid = 0, True
+def _col2im(
+    table: Symbol,
+    step: Symbol,
+    padding: Ints,
+    stride: Ints,
+    positions: Sequence[Symbol],
+    counts: Sequence[Symbol],
+) -> Symbol:
+    column: Value = 0
+    valid: Symbol | bool = True
     for pad, jump, at, count in zip(padding, stride, positions, counts, strict=True):
         start = at + pad
         column = column * count + start // jump
@@ -136,22 +148,21 @@ def _col2im(table: Any, step: Any, padding: Ints, stride: Ints, positions: Any, 
 
 
 def col2im(
-    input: Any,
-    output_size: Any,
-    kernel_size: Any,
-    dilation: Any = 1,
-    padding: Any = 0,
-    stride: Any = 1,
+    input: Array,
+    output_size: IntsLike,
+    kernel_size: IntsLike,
+    dilation: IntsLike = 1,
+    padding: IntsLike = 0,
+    stride: IntsLike = 1,
     *,
-    out: Any = None,
-    handle: Any = None,
-) -> Any:
+    out: Out | None = None,
+    handle: Handle | None = None,
+) -> Out:
     """The adjoint of `im2col`, and so its gradient: each pixel's sum of its entries in the columns.
 
     `output_size` has the spatial sizes, as in PyTorch's `fold`.
     """
-    with named("col2im"):
-        handle, columns, _ = begin("col2im", handle, input=input, out_=out)
+    with calling("col2im", handle, input=input, out_=out) as (handle, columns, _):
         w = Windows.of(as_ints(output_size, "output_size", 2), kernel_size, stride, padding, dilation)
         cells, rank = math.prod(w.window), len(w.sizes)
         if columns.shape[2:] != (math.prod(w.counts),) or columns.shape[1] % cells:
@@ -164,42 +175,39 @@ def col2im(
         table = split.table(split.shape[:-1] + (1,) * rank, split.layout.strides[:-1] + (0,) * rank)
         positions = _positions(w.window, tuple(-gap for gap in w.dilation), w.sizes, (1,) * rank)
         to = target(handle, out, columns.dtype, (*split.shape[:2], *w.sizes))
-        operands = table, split.layout.strides[-1], w.padding, w.stride, *positions, *w.counts
-        return _for_axes(_col2im, rank, 4)(
-            *operands, axis=tuple(range(2, 2 + rank)), out=to, handle=handle
-        )
+        operands: Any = table, split.layout.strides[-1], w.padding, w.stride, *positions, *w.counts
+        formula = _for_axes(_col2im, rank, 4)
+        return formula(*operands, axis=tuple(range(2, 2 + rank)), out=to, handle=handle)
 
 
-def _smooth(table: Any, centre: Any, start: Any, padding: Ints, positions: Any, sizes: Any) -> Any:
+def _smooth(
+    table: Symbol,
+    centre: Symbol,
+    start: Symbol,
+    padding: Ints,
+    positions: Sequence[Symbol],
+    sizes: Sequence[Symbol],
+) -> Symbol:
     inside = _inside(padding, positions, sizes)
     return total(where(inside, shifted(table, start, inside) - centre, 0))
 
 
-def smooth(input: Any, size: Any, *, out: Any = None, handle: Any = None) -> Any:
+def smooth(
+    input: Array, size: IntsLike, *, out: Out | None = None, handle: Handle | None = None
+) -> Out:
     """For each pixel of (N, C, spatial), the sum of (neighbour - pixel) over the window around it.
 
     The window reaches size // 2 back, and cells outside the image are left out. A multiple of the
     result pulls each pixel toward its neighbours.
     """
-    with named("smooth"):
-        handle, x, _ = begin("smooth", handle, input=input, out_=out)
+    with calling("smooth", handle, input=input, out_=out) as (handle, x, _):
         rank = len(x.shape[2:])
         window = each_axis(size, "size", rank, 1)
-        w = Windows.of(x.shape[2:], window, 1, tuple(n // 2 for n in window), 1)._replace(
-            counts=x.shape[2:]
-        )
-        table, start, positions = _patches(x, w)
-        operands = (
-            table,
-            x[(slice(None), slice(None), *[None] * rank)],
-            start,
-            w.padding,
-            *positions,
-            *w.sizes,
-        )
-        to = like(handle, x) if out is None else target(handle, out, None, x.shape)
+        w = Windows.of(x.shape[2:], window, 1, tuple(n // 2 for n in window), 1)
+        table, start, positions = _patches(x, w._replace(counts=w.sizes))
+        centre = x[(slice(None), slice(None), *[None] * rank)]
+        operands: Any = table, centre, start, w.padding, *positions, *w.sizes
+        to, formula = target_like(handle, out, x), _for_axes(_smooth, rank, 4)
         with writing(handle, to, to.dtype, to.format, x) as sums:
-            _for_axes(_smooth, rank, 4)(
-                *operands, axis=tuple(range(2, 2 + rank)), out=sums, handle=handle
-            )
+            formula(*operands, axis=tuple(range(2, 2 + rank)), out=sums, handle=handle)
         return to.array

@@ -125,7 +125,7 @@ def check_choice(value: object, name: str, words: Collection[str]) -> None:
 def check_given(array: object, name: str) -> None:
     """Refuse None for an array that is needed."""
     if array is None:
-        raise ArgumentTypeError(f"{name}: expected an array on the device, not None")
+        raise ArgumentTypeError("expected an array on the device, not None")._within(name)
 
 
 def dense_like(layout: Layout) -> Layout:

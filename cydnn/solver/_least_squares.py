@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 from functools import cache, lru_cache
-from typing import Any, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
 
@@ -14,13 +14,20 @@ from cydnn._calls.companion import Work
 from cydnn._calls.generated import blas_matrices, cusolver
 from cydnn._calls.generated import types as t
 from cydnn._calls.operands import operands, result, spec
+from cydnn._kernels.arrays import target, vector
 from cydnn._kernels.copying import assign
 from cydnn._kernels.parts import Part, Role
 from cydnn.reference import solver as reference
+from cydnn.runtime.arguments import as_fraction, check_given
 from cydnn.runtime.arrays import DeviceArray
-from cydnn.runtime.errors import ArgumentError, ArgumentTypeError, RangeError, named
+from cydnn.runtime.errors import ArgumentError, RangeError, named
 from cydnn.runtime.layouts import Layout
-from cydnn.solver._common import LETTERS, check_may_wait, fraction, length
+from cydnn.solver._common import LETTERS, check_may_wait, length
+from cydnn.typing import Array, HostArray, Out
+
+if TYPE_CHECKING:
+    from cydnn._kernels.symbols import Symbol
+    from cydnn.descriptors.handle import Handle
 
 # Factoring [a b] yields Q' b with no second pass over the reflectors. That wastes the work of
 # factoring b itself, so it is done only if a has at least this many columns for each of b's. With
@@ -54,12 +61,12 @@ class _Plan(NamedTuple):
 
 
 @ops.Formula
-def _signs(place: Any) -> Any:
+def _signs(place: Symbol) -> Symbol:
     return ops.where(ops.sin(place * 1.0 * place) < 0, -1.0, 1.0)
 
 
 @ops.Formula
-def _inverse_norm(solved: Any, diagonal: Any, lengths: Any) -> Any:
+def _inverse_norm(solved: Symbol, diagonal: Symbol, lengths: Symbol) -> Symbol:
     """About 1 over the least singular value of R, with its columns scaled to a length of 1.
 
     R's diagonal alone misses a column that is a sum with large weights, and R^-1 z alone is, by chance,
@@ -104,7 +111,14 @@ def _of(array: DeviceArray, part: Part) -> Part:
     return Part(array, part.key, part.offset)
 
 
-def lstsq(a: Any, b: Any, *, rcond: float | None = None, out: Any = None, handle: Any = None) -> Any:
+def lstsq(
+    a: Array,
+    b: Array,
+    *,
+    rcond: float | None = None,
+    out: Out | None = None,
+    handle: Handle | None = None,
+) -> Out:
     """The x that minimises |a x - b|, for a (m, n) with m >= n, and b (m,) or (m, k).
 
     It waits for the device, and raises if `a` or `b` is not finite, or if `a` is rank-deficient: that
@@ -113,34 +127,33 @@ def lstsq(a: Any, b: Any, *, rcond: float | None = None, out: Any = None, handle
     """
     handle, left, right, given = operands("lstsq", handle, ("a", "b", "out"), a, b, out)
     with named("lstsq"):
-        if left is None or right is None:
-            raise ArgumentTypeError("a and b must be arrays on the device, not None")
+        check_given(a, "a")
+        check_given(b, "b")
         plan = _plan(left.layout, right.layout, given and given.layout)
         dtype, (m, n), _ = left.layout
-        rcond = fraction("rcond", rcond, 4 * math.sqrt(m) * float(np.finfo(dtype).eps))
+        usual = 4 * math.sqrt(m) * float(np.finfo(dtype).eps)
+        rcond = usual if rcond is None else as_fraction(rcond, "rcond")
         check_may_wait(handle)
         if not plan.x.layout.size:
-            return result(handle, plan.solution) if out is None else out
-        block, a, b = (
-            result(handle, plan.block),
-            Part(a, Role(left.layout)),
-            Part(b, Role(right.layout)),
-        )
-        assign(handle, _of(block, plan.a), a)
-        assign(handle, _of(block, plan.b), b)
+            return target(handle, out, dtype, plan.x.shape).array
+        block = result(handle, plan.block)
+        matrix, sides = Part(a, Role(left.layout)), Part(b, Role(right.layout))
+        assign(handle, _of(block, plan.a), matrix)
+        assign(handle, _of(block, plan.b), sides)
     _factor(handle, block, n)  # first, so that the host does the rest while the GPU is busy
     with named("lstsq"):
         report, z = result(handle, plan.report), _of(block, plan.z)
         diagonal, lengths = _of(block, plan.diagonal), _of(report, plan.lengths_of_a)
-        length(a, axis=0, out=lengths, handle=handle)
-        length(b, axis=0, out=_of(report, plan.lengths_of_b), handle=handle)
+        length(matrix, axis=0, out=lengths, handle=handle)
+        length(sides, axis=0, out=_of(report, plan.lengths_of_b), handle=handle)
         _signs(plan.places, out=z, handle=handle)
     _substitute(handle, block, n)
     with named("lstsq"):
         _inverse_norm(z, diagonal, lengths, out=_of(report, plan.estimate), handle=handle)
         x, role = _of(block, plan.x), Role(plan.solution.layout)
         if out is None:  # a caller's array must wait for the verdict
-            solution = assign(handle, Part(result(handle, plan.solution), role), x)
+            new: Any = result(handle, plan.solution)
+            solution: Out = assign(handle, Part(new, role), x)
         found = report.to_host()
         if not (np.isfinite(found).all() and float(found[-1]) * rcond < 1):
             raise _refusal(found, ops.abs(diagonal, handle=handle).to_host(), rcond)
@@ -148,11 +161,11 @@ def lstsq(a: Any, b: Any, *, rcond: float | None = None, out: Any = None, handle
 
 
 @cache  # NumPy takes microseconds to work out a type's name
-def _letter(dtype: Any) -> str:
+def _letter(dtype: np.dtype[Any]) -> str:
     return LETTERS[dtype.name]
 
 
-def _factor(handle: Any, block: DeviceArray, n: int) -> None:
+def _factor(handle: Handle, block: DeviceArray, n: int) -> None:
     """Turn the first n rows of [a b] into [R Q'b]."""
     m, columns = block.shape
     with Work("lstsq", handle) as work:
@@ -164,7 +177,7 @@ def _factor(handle: Any, block: DeviceArray, n: int) -> None:
             _triangularize(work, handle, block.dtype, m, n, columns - n - 1, a, b)
 
 
-def _substitute(handle: Any, block: DeviceArray, n: int) -> None:
+def _substitute(handle: Handle, block: DeviceArray, n: int) -> None:
     """Turn the first n rows of [R Q'b z] into [R x R^-1 z]."""
     m, columns = block.shape
     with Work("lstsq", handle) as work:
@@ -175,19 +188,16 @@ def _substitute(handle: Any, block: DeviceArray, n: int) -> None:
         )
 
 
-@lru_cache(1024)
-def _vector(dtype: Any, count: int) -> Any:
-    return spec(Layout.packed(dtype, (max(count, 1),)))
-
-
-def _triangularize(work: Work, handle: Any, dtype: Any, m: int, n: int, k: int, a: int, b: int) -> None:
+def _triangularize(
+    work: Work, handle: Handle, dtype: np.dtype[Any], m: int, n: int, k: int, a: int, b: int
+) -> None:
     """`reference.triangularize` by cuSOLVER. Its `devInfo` only repeats a failing status."""
 
-    def call(name: str, *arguments: Any) -> Any:
+    def call(name: str, *arguments: object) -> Any:  # noqa: ANN401
         return getattr(cusolver, f"cusolverDn{_letter(dtype)}{name}")(solver, *arguments)
 
     def room(count: int) -> int:
-        kept.append(result(handle, _vector(dtype, count)))
+        kept.append(vector(handle, dtype, max(count, 1)))
         return work.address(kept[-1], "scratch", True)
 
     kept: list[DeviceArray] = []
@@ -204,7 +214,7 @@ def _triangularize(work: Work, handle: Any, dtype: Any, m: int, n: int, k: int, 
         call("ormqr", *product, room(count), count, info)
 
 
-def _refusal(report: Any, diagonal: Any, rcond: float) -> ArgumentError:
+def _refusal(report: HostArray, diagonal: HostArray, rcond: float) -> ArgumentError:
     n, lengths = len(diagonal), report[:-1]
     if not np.isfinite(lengths).all():
         column = int(np.isfinite(lengths).argmin())

@@ -2,17 +2,23 @@
 
 from __future__ import annotations
 
-from typing import Any, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
 
 from cydnn import blas, ops
 from cydnn._calls.gemm import check_types
-from cydnn._kernels.arrays import begin, new
+from cydnn._kernels.arrays import calling, new
+from cydnn.runtime.arguments import as_fraction, as_int_in
 from cydnn.runtime.arrays import DeviceArray
-from cydnn.runtime.errors import ArgumentError, named
+from cydnn.runtime.errors import ArgumentError
 from cydnn.runtime.layouts import as_int
-from cydnn.solver._common import LETTERS, check_may_wait, fraction, length
+from cydnn.solver._common import LETTERS, check_may_wait, length
+from cydnn.typing import Array
+
+if TYPE_CHECKING:
+    from cydnn._kernels.symbols import Symbol
+    from cydnn.descriptors.handle import Handle
 
 
 class Progress(NamedTuple):
@@ -24,7 +30,7 @@ class Progress(NamedTuple):
 
 
 @ops.Formula
-def _unit(x: Any) -> Any:
+def _unit(x: Symbol) -> tuple[Symbol, Symbol]:
     size = length(x)
     return x / ops.where(size > 0, size, 1), size
 
@@ -46,16 +52,15 @@ class PCA:
 
     def __init__(
         self,
-        x: Any,
+        x: Array,
         components: int,
         *,
         max_iterations: int = 1000,
         tolerance: float | None = None,
-        handle: Any = None,
+        handle: Handle | None = None,
     ) -> None:
         self._handle = handle
-        handle, data = begin("PCA", handle, x=x)
-        with named("PCA"):
+        with calling("PCA", handle, x=x) as (handle, data):
             check_types(tuple(LETTERS), x=data.layout)
             if len(data.shape) != 2:
                 raise ArgumentError(f"x must have the shape (samples, features), not {data.shape}")
@@ -64,15 +69,15 @@ class PCA:
                 raise ArgumentError(
                     f"components is {k}, and must be from 1 to the smaller side of x {data.shape}"
                 )
-            self._limit = as_int(max_iterations, "max_iterations")
-            if self._limit < 1:
-                raise ArgumentError(f"max_iterations must be at least 1, not {max_iterations}")
+            self._limit = as_int_in(max_iterations, "max_iterations", 1)
             epsilon = float(np.finfo(data.dtype).eps)
-            self._tolerance = fraction("tolerance", tolerance, epsilon ** (2 / 3))
+            tolerance = epsilon ** (2 / 3) if tolerance is None else tolerance
+            self._tolerance = as_fraction(tolerance, "tolerance")
             check_may_wait(handle)
 
             def zeros(*shape: int) -> DeviceArray:
-                return new(handle, data.dtype, shape).array.fill(0)
+                array: DeviceArray = new(handle, data.dtype, shape).array
+                return array.fill(0)
 
             self.mean: DeviceArray = ops.mean(x, 0, handle=handle)
             self.residuals: DeviceArray = ops.subtract(x, self.mean, out=zeros(m, n), handle=handle)
@@ -94,11 +99,9 @@ class PCA:
 
     def run(self, steps: int | None = None) -> Progress:
         """Go on for at most so many steps, or to the end. Each step waits for the device."""
-        with named("PCA.run"):
-            left = np.inf if steps is None else as_int(steps, "steps")
-            if left < 0:
-                raise ArgumentError(f"steps cannot be negative, and is {steps}")
-            check_may_wait(begin("PCA.run", self._handle, residuals=self.residuals)[0])
+        with calling("PCA.run", self._handle, residuals=self.residuals) as (handle, _):
+            left = np.inf if steps is None else as_int_in(steps, "steps", 0)
+            check_may_wait(handle)
             while left and not self.progress.done:
                 self._step()
                 left -= 1
@@ -135,10 +138,11 @@ class PCA:
     def _direction(self, vector: DeviceArray, basis: DeviceArray) -> DeviceArray:
         """The unit vector along what the columns found so far leave of `vector`, which is spoilt."""
         handle, found = self._handle, basis[:, : self._component]
-        for _ in range(2 * bool(self._component)):  # once leaves rounding errors along the basis
+        for _ in range(2 if self._component else 0):  # once leaves rounding errors along the basis
             shares = blas.matmul(vector, found, handle=handle)
             blas.matmul(found, shares, alpha=-1.0, beta=1.0, out=vector, handle=handle)
-        return _unit(vector, out=(vector, self._report[0]), handle=handle)[0]
+        _unit(vector, out=(vector, self._report[0]), handle=handle)
+        return vector
 
     def _store(self, value: float, converged: bool) -> None:
         handle, k, loading = self._handle, self._component, self._p.to_host()

@@ -3,18 +3,22 @@
 from __future__ import annotations
 
 from ctypes import byref, c_size_t
-from typing import Any, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
 
 from cydnn._calls.companion import Opaque, Work
 from cydnn._calls.families.blas import CUDA_TYPES
 from cydnn._calls.generated import cusparse as c
+from cydnn._kernels.arrays import vector
 from cydnn.runtime.arrays import DeviceArray
 from cydnn.runtime.errors import StateError
 from cydnn.runtime.layouts import Ints
 from cydnn.sparse._devices import Dense, Device, Product
-from cydnn.sparse._storage import FLOATS, Stored, blank, vector
+from cydnn.sparse._storage import FLOATS, Stored, blank
+
+if TYPE_CHECKING:
+    from cydnn.descriptors.handle import Handle
 
 _TYPES = {np.dtype(name): CUDA_TYPES[name] for name in FLOATS}
 _INDICES = c.CUSPARSE_INDEX_32I, c.CUSPARSE_INDEX_32I, c.CUSPARSE_INDEX_BASE_ZERO
@@ -56,7 +60,7 @@ def _describe(dense: Dense, dtype: np.dtype[Any], address: int) -> Opaque:
 class Cusparse(Device):
     """On a GPU."""
 
-    def __init__(self, work: Work, handle: Any) -> None:
+    def __init__(self, work: Work, handle: Handle) -> None:
         self.work, self.handle, self.library = work, handle, work.companion("cusparse")
 
     def _matrix(self, a: Stored, write: bool = False) -> Opaque:
@@ -73,7 +77,9 @@ class Cusparse(Device):
         """Memory that lasts as long as the work. It is never NULL, which would ask for a size."""
         return self.work.address(vector(self.handle, np.uint8, max(nbytes, 1)), "a buffer", True)
 
-    def _uncounted(self, shape: Ints, dtype: Any, indptr: DeviceArray | None = None) -> Stored:
+    def _uncounted(
+        self, shape: Ints, dtype: np.dtype[Any], indptr: DeviceArray | None = None
+    ) -> Stored:
         if self.work.capturing:
             raise StateError("counting the result's values waits for the GPU, and a capture cannot")
         return blank(self.handle, shape, dtype, 0, indptr)
@@ -158,7 +164,14 @@ class Cusparse(Device):
         return found
 
     def dense_product(
-        self, a: Stored, kept: Any, product: Product, x: int, y: int, alpha: float, beta: float
+        self,
+        a: Stored,
+        kept: dict[Any, Any],
+        product: Product,
+        x: int,
+        y: int,
+        alpha: float,
+        beta: float,
     ) -> None:
         # The handle's lock keeps other threads off a plan, so each handle has its own.
         key, dtype = (id(self.library), product), a.dtype

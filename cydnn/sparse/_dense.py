@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from functools import lru_cache
-from typing import Any, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
 
@@ -14,11 +14,17 @@ from cydnn._kernels.copying import assign
 from cydnn._kernels.parts import Part
 from cydnn.ops import multiply
 from cydnn.runtime import copies
+from cydnn.runtime.arguments import check_given
 from cydnn.runtime.errors import ArgumentError, ArgumentTypeError
 from cydnn.runtime.layouts import VECTOR_ALIGNMENT, Ints, Layout
 from cydnn.sparse._cusparse import Cusparse
 from cydnn.sparse._devices import Dense, Product, Reference
 from cydnn.sparse._storage import Stored, blank, check_type, matrix_shape
+from cydnn.typing import Array
+
+if TYPE_CHECKING:
+    from cydnn._calls.extents import Snapshot
+    from cydnn.descriptors.handle import Handle
 
 # cuSPARSE's kernels fault on some vectors that start anywhere else.
 # Before cuSPARSE 12.7.20, a column-major product of over 65535 * 16 columns overflows its grid.
@@ -28,7 +34,7 @@ _MOST_COLUMNS = 1 << 19
 _LEAST_BY_ROWS = 7
 
 
-def device_for(work: Work, handle: Any) -> Cusparse | Reference:
+def device_for(work: Work, handle: Handle) -> Cusparse | Reference:
     return (Reference if handle.device == "cpu" else Cusparse)(work, handle)
 
 
@@ -54,7 +60,7 @@ class _Wanted(NamedTuple):
         layout = _packed(dtype, shape, row_major)
         return cls(spec(layout), given is not None and given.has_strides(layout.strides))
 
-    def suits(self, array: Any) -> bool:
+    def suits(self, array: Array) -> bool:
         return self.fits and not address(array) % VECTOR_ALIGNMENT
 
 
@@ -64,16 +70,15 @@ def _check_output(dtype: np.dtype[Any], shape: Ints, out: Layout | None) -> None
         raise ArgumentTypeError(f"out is {out.dtype}, and the sparse matrix {dtype}")
 
 
-def _delivered(handle: Any, draft: Any, out: Any) -> Any:
+def _delivered(handle: Handle, draft: Array, out: Array | None) -> Array:
     if out is not None and out is not draft:
         assign(handle, Part.of(out, "out"), Part.of(draft, ""))
     return draft if out is None else out
 
 
-def from_dense(name: str, x: Any, handle: Any) -> Stored:
+def from_dense(name: str, x: Array, handle: Handle | None) -> Stored:
     handle, given = operands(name, handle, ("x",), x)
-    if given is None:
-        raise ArgumentTypeError("x: expected an array on the device, not None")
+    check_given(x, "x")
     dtype, shape = given.layout.dtype, matrix_shape(given.layout.shape)
     check_type("x", dtype)
     if not given.layout.size:
@@ -86,13 +91,17 @@ def from_dense(name: str, x: Any, handle: Any) -> Stored:
         return device_for(work, handle).from_dense(dense, dtype, work.address(x, "x"))
 
 
-def to_dense(name: str, a: Stored, out: Any, handle: Any) -> Any:
+def to_dense(name: str, a: Stored, out: Array | None, handle: Handle | None) -> Array:
     handle, _, given = operands(name, handle, ("the matrix", "out"), a.data, out)
     layout = given and given.layout
     _check_output(a.dtype, a.shape, layout)
     row_major = layout is None or _is_row_major(layout)
     wanted = _Wanted.of(layout, a.dtype, a.shape, row_major)
-    to = out if wanted.suits(out) and apart(out, a.data) else result(handle, wanted.snapshot)
+    to = (
+        out
+        if out is not None and wanted.suits(out) and apart(out, a.data)
+        else result(handle, wanted.snapshot)
+    )
     copies.fill(to, 0, handle.stream)
     if a.nnz:
         with Work(name, handle) as work:
@@ -103,7 +112,7 @@ def to_dense(name: str, a: Stored, out: Any, handle: Any) -> Any:
 
 @lru_cache(1024)
 def _arrange(
-    shape: Ints, dtype: np.dtype[Any], on_left: bool, given: Any, given_out: Any
+    shape: Ints, dtype: np.dtype[Any], on_left: bool, given: Snapshot, given_out: Snapshot | None
 ) -> tuple[_Wanted, _Wanted, Any, list[tuple[Product, int, int]]]:
     """How cuSPARSE is to get x and y; the result's layout, if it is another; and the products.
 
@@ -140,8 +149,15 @@ def mismatch(a: Ints, b: Ints) -> ArgumentError:
 
 
 def product(
-    a: Stored, kept: Any, x: Any, on_left: bool, alpha: float, beta: float, out: Any, handle: Any
-) -> Any:
+    a: Stored,
+    kept: dict[Any, Any],
+    x: Array,
+    on_left: bool,
+    alpha: float,
+    beta: float,
+    out: Array | None,
+    handle: Handle | None,
+) -> Array:
     """alpha * a x + beta * out; or with x `on_left`, x a."""
     name = "a" if on_left else "b"
     if x is None:
@@ -150,7 +166,7 @@ def product(
     for_x, for_y, final, products = _arrange(a.shape, a.dtype, on_left, *given)
     if not for_x.suits(x):
         x = assign(handle, Part.of(result(handle, for_x.snapshot), ""), Part.of(x, name))
-    if for_y.suits(out) and apart(out, x, a.data):
+    if out is not None and for_y.suits(out) and apart(out, x, a.data):
         y = out
     else:
         y = repacked(handle, out, for_y.snapshot) if beta else result(handle, for_y.snapshot)

@@ -5,14 +5,18 @@ The operands are checked and of one type, and each sparse one stores at least on
 
 from __future__ import annotations
 
-from typing import Any, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
 
 from cydnn._calls.companion import Work
 from cydnn.reference import sparse
 from cydnn.runtime.layouts import Ints, Layout
-from cydnn.sparse._storage import Array, Stored, check_count, uploaded
+from cydnn.sparse._storage import Stored, check_count, uploaded
+from cydnn.typing import HostArray
+
+if TYPE_CHECKING:
+    from cydnn.descriptors.handle import Handle
 
 
 class Dense(NamedTuple):
@@ -22,7 +26,7 @@ class Dense(NamedTuple):
     columns: int
     row_major: bool
 
-    def at(self, address: int, dtype: np.dtype[Any]) -> Array:
+    def at(self, address: int, dtype: np.dtype[Any]) -> HostArray:
         strides = (self.columns, 1) if self.row_major else (1, self.rows)
         return Layout(dtype, (self.rows, self.columns), strides).at(address)
 
@@ -38,7 +42,7 @@ class Product(NamedTuple):
 class Device:
     """One operation, inside its `Work`."""
 
-    def __init__(self, work: Work, handle: Any) -> None:
+    def __init__(self, work: Work, handle: Handle) -> None:
         self.work, self.handle = work, handle
 
     def addresses(self, a: Stored, write: bool = False) -> tuple[int, int, int]:
@@ -57,7 +61,7 @@ class Reference(Device):
         arrays = zip(a[1:], self.addresses(a), strict=True)
         return sparse.Entries.of_csr(*(array.layout.at(address) for array, address in arrays))
 
-    def _stored(self, entries: sparse.Entries, shape: Ints, dtype: Any) -> Stored:
+    def _stored(self, entries: sparse.Entries, shape: Ints, dtype: np.dtype[Any]) -> Stored:
         indptr, indices, data = entries.to_csr(shape)
         check_count(len(data))
         structure = uploaded(self.handle, indptr), uploaded(self.handle, indices)
@@ -87,7 +91,14 @@ class Reference(Device):
 
     @np.errstate(all="ignore")
     def dense_product(
-        self, a: Stored, kept: Any, product: Product, x: int, y: int, alpha: float, beta: float
+        self,
+        a: Stored,
+        kept: dict[Any, Any],
+        product: Product,
+        x: int,
+        y: int,
+        alpha: float,
+        beta: float,
     ) -> None:
         """y = alpha * the product + beta * y. `kept` is a dict that lives as long as a."""
         entries = self._entries(a).transposed() if product.transposed else self._entries(a)

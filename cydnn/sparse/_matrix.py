@@ -2,9 +2,9 @@
 
 from __future__ import annotations
 
-import numbers
 import operator
-from typing import Any, Self
+from collections.abc import Sequence
+from typing import TYPE_CHECKING, Any, Self, TypeAlias, cast, overload
 
 import numpy as np
 
@@ -12,6 +12,7 @@ from cydnn import ops
 from cydnn._calls.companion import Work
 from cydnn._calls.generated.cusparse import CUSPARSE_STATUS_INSUFFICIENT_RESOURCES
 from cydnn._calls.operands import operands, repacked, spec
+from cydnn.runtime.arguments import check_number
 from cydnn.runtime.arrays import DeviceArray
 from cydnn.runtime.dtypes import as_dtype, as_element
 from cydnn.runtime.errors import (
@@ -26,7 +27,15 @@ from cydnn.runtime.layouts import Ints, Layout
 from cydnn.sparse import _dense, _storage
 from cydnn.sparse._dense import device_for
 from cydnn.sparse._storage import Stored, blank, uploaded
+from cydnn.typing import Array, DTypeLike, HostArray, IntsLike, Out
 
+if TYPE_CHECKING:
+    import scipy.sparse
+
+    from cydnn._calls.extents import Snapshot
+    from cydnn.descriptors.handle import Handle
+
+Span: TypeAlias = int | slice
 _ON_HOST = np.ndarray, list, tuple, range
 
 
@@ -41,7 +50,15 @@ class CSR:
     __array_ufunc__ = None  # NumPy's and CuPy's arrays then leave `x @ a` to us
     __iter__ = None  # else Python would iterate through __getitem__
 
-    def __init__(self, data: Any, indices: Any, indptr: Any, shape: Any, *, handle: Any = None) -> None:
+    def __init__(
+        self,
+        data: Array | Sequence[float],
+        indices: Array | Sequence[float],
+        indptr: Array | Sequence[float],
+        shape: IntsLike,
+        *,
+        handle: Handle | None = None,
+    ) -> None:
         with named("CSR"):
             shape = _storage.matrix_shape(shape)
             given = {"data": data, "indices": indices, "indptr": indptr}
@@ -56,8 +73,8 @@ class CSR:
             _storage.check_order(indptr, indices)
             if not isinstance(data, DeviceArray):
                 data = uploaded(handle, data, data.dtype.name)
-            structure = [uploaded(handle, x.astype(np.int32, copy=False)) for x in (indptr, indices)]
-        self._stored = Stored(shape, structure[0], structure[1], data)
+            places = [uploaded(handle, x.astype(np.int32, copy=False)) for x in (indptr, indices)]
+        self._stored = Stored(shape, places[0], places[1], data)
         self._plans: dict[Any, Any] = {}
 
     @classmethod
@@ -67,13 +84,19 @@ class CSR:
         return matrix
 
     @classmethod
-    def from_dense(cls, x: Any, *, handle: Any = None) -> Self:
+    def from_dense(cls, x: Array, *, handle: Handle | None = None) -> Self:
         """The elements of a matrix on the device that are not 0."""
         with named("CSR.from_dense"):
             return cls._of(_dense.from_dense("CSR.from_dense", x, handle))
 
     @classmethod
-    def from_scipy(cls, matrix: Any, dtype: Any = None, *, handle: Any = None) -> Self:
+    def from_scipy(
+        cls,
+        matrix: scipy.sparse.sparray | scipy.sparse.spmatrix,
+        dtype: DTypeLike | None = None,
+        *,
+        handle: Handle | None = None,
+    ) -> Self:
         """A copy of a SciPy sparse matrix of any format. Columns are sorted, and repeats added up."""
         with named("CSR.from_scipy"):
             if not type(matrix).__module__.startswith("scipy.sparse"):
@@ -90,12 +113,12 @@ class CSR:
             rows.sum_duplicates()
         return cls(rows.data, rows.indices, rows.indptr, shape, handle=handle)
 
-    def to_dense(self, *, out: Any = None, handle: Any = None) -> Any:
+    def to_dense(self, *, out: Out | None = None, handle: Handle | None = None) -> Out:
         """The whole matrix, with its zeros."""
         with named("CSR.to_dense"):
-            return _dense.to_dense("CSR.to_dense", self._stored, out, handle)
+            return cast(Out, _dense.to_dense("CSR.to_dense", self._stored, out, handle))
 
-    def to_scipy(self) -> Any:
+    def to_scipy(self) -> scipy.sparse.csr_array:
         """A copy on the host, as a `scipy.sparse.csr_array`."""
         from scipy.sparse import csr_array
 
@@ -134,29 +157,29 @@ class CSR:
         """Where each row starts and the last ends, in int32. It must not be written."""
         return self._stored.indptr
 
-    def count_nonzero(self, *, handle: Any = None) -> int:
+    def count_nonzero(self, *, handle: Handle | None = None) -> int:
         """How many of the stored values are not 0."""
         with named("CSR.count_nonzero"):
             return int(ops.count_nonzero(self.data, handle=handle).to_host())
 
-    def transpose(self, *, handle: Any = None) -> Self:
+    def transpose(self, *, handle: Handle | None = None) -> Self:
         """The transpose, as a new matrix."""
         with named("CSR.transpose"):
             handle = _handle("CSR.transpose", handle, self)
             return self._of(_transposed("CSR.transpose", handle, self._stored))
 
-    def slice(self, rows: Any, columns: Any = slice(None), *, handle: Any = None) -> Self:
+    def slice(self, rows: Span, columns: Span = slice(None), *, handle: Handle | None = None) -> Self:
         """A copy of `self[rows, columns]`. Each is a slice with a step of 1, or an int for one."""
         with named("CSR.slice"):
             handle = _handle("CSR.slice", handle, self)
-            rows, columns = _span(rows, self.shape[0], "rows"), _span(columns, self.shape[1], "columns")
-            part = _rows(handle, self._stored, rows)
-            if len(columns) < self.shape[1]:
-                part = _rows(handle, _transposed("CSR.slice", handle, part), columns)
+            down, across = _span(rows, self.shape[0], "rows"), _span(columns, self.shape[1], "columns")
+            part = _rows(handle, self._stored, down)
+            if len(across) < self.shape[1]:
+                part = _rows(handle, _transposed("CSR.slice", handle, part), across)
                 part = _transposed("CSR.slice", handle, part)
             return self._of(part)
 
-    def __getitem__(self, index: Any) -> Self:
+    def __getitem__(self, index: Span | tuple[Span, ...]) -> Self:
         if isinstance(index, tuple) and len(index) not in (1, 2):
             raise ArrayIndexError(f"a CSR takes one or two indices, not {len(index)}")
         return self.slice(*index) if isinstance(index, tuple) else self.slice(index)
@@ -167,17 +190,23 @@ class CSR:
     def __sub__(self, other: CSR) -> CSR:
         return add(self, other, beta=-1.0)
 
-    def __matmul__(self, other: Any) -> Any:
+    @overload
+    def __matmul__(self, other: CSR) -> CSR: ...
+    @overload
+    def __matmul__(self, other: Array) -> DeviceArray: ...
+    def __matmul__(self, other: CSR | Array) -> CSR | DeviceArray:
         return matmul(self, other)
 
-    def __rmatmul__(self, other: Any) -> Any:
+    def __rmatmul__(self, other: Array) -> DeviceArray:
         return matmul(other, self)
 
     def __repr__(self) -> str:
         return f"<CSR {self.shape} of {self.dtype} with {self.nnz:,} values, device={self.device!r}>"
 
 
-def _own(handle: Any, name: str, array: Any, snapshot: Any) -> Any:
+def _own(
+    handle: Handle, name: str, array: object, snapshot: Snapshot | None
+) -> DeviceArray | HostArray:
     """A copy of an array on the device, or one on the host as NumPy's."""
     if snapshot is not None:
         return repacked(handle, array, spec(Layout.packed(*snapshot.layout[:2])))
@@ -189,11 +218,11 @@ def _own(handle: Any, name: str, array: Any, snapshot: Any) -> Any:
         raise ArgumentError(f"{name}: {error}") from None
 
 
-def _handle(name: str, handle: Any, a: CSR) -> Any:
-    return operands(name, handle, ("the matrix",), a.data)[0]
+def _handle(name: str, handle: Handle | None, a: CSR) -> Handle:
+    return cast("Handle", operands(name, handle, ("the matrix",), a.data)[0])
 
 
-def _span(index: Any, size: int, name: str) -> range:
+def _span(index: Span, size: int, name: str) -> range:
     try:
         if not isinstance(index, slice):
             index = range(size)[operator.index(index)]
@@ -208,30 +237,29 @@ def _span(index: Any, size: int, name: str) -> range:
     return range(span.start, span.start + len(span))
 
 
-def _rows(handle: Any, a: Stored, span: range) -> Stored:
+def _rows(handle: Handle, a: Stored, span: range) -> Stored:
     stream = handle.stream
     indptr = a.indptr[span.start : span.stop + 1].to_host(stream=stream)
     indices, data = (x[indptr[0] : indptr[-1]].copy(stream=stream) for x in (a.indices, a.data))
     return Stored((len(span), a.shape[1]), uploaded(handle, indptr - indptr[0]), indices, data)
 
 
-def _transposed(name: str, handle: Any, a: Stored) -> Stored:
+def _transposed(name: str, handle: Handle, a: Stored) -> Stored:
     if not a.nnz:
         return blank(handle, a.shape[::-1], a.dtype, 0)
     with Work(name, handle) as work:
         return device_for(work, handle).transpose(a)
 
 
-def _factor(name: str, value: Any, dtype: np.dtype[Any]) -> float:
+def _factor(name: str, value: float, dtype: np.dtype[Any]) -> float:
     if type(value) is float and abs(value) < 1e38:
         return value
-    if not isinstance(value, numbers.Real):
-        raise ArgumentTypeError(f"{name}: expected a number, not {type(value).__name__}")
+    check_number(value, name)
     with named(name):
         return float(as_element(value, dtype))
 
 
-def _check_alike(a: Any, b: Any) -> None:
+def _check_alike(a: CSR, b: CSR) -> None:
     for name, matrix in ("a", a), ("b", b):
         if not isinstance(matrix, CSR):
             raise ArgumentTypeError(
@@ -244,7 +272,7 @@ def _check_alike(a: Any, b: Any) -> None:
         raise ArgumentError(f"a is on the device {a.device!r}, and b on {b.device!r}")
 
 
-def add(a: CSR, b: CSR, *, alpha: float = 1.0, beta: float = 1.0, handle: Any = None) -> CSR:
+def add(a: CSR, b: CSR, *, alpha: float = 1.0, beta: float = 1.0, handle: Handle | None = None) -> CSR:
     """alpha * a + beta * b. It stores a value wherever one of them does, even if that is 0."""
     with named("add"):
         _check_alike(a, b)
@@ -259,9 +287,37 @@ def add(a: CSR, b: CSR, *, alpha: float = 1.0, beta: float = 1.0, handle: Any = 
         return CSR._of(only._stored._replace(data=ops.multiply(only.data, factor, handle=handle)))
 
 
+@overload
+def matmul(a: CSR, b: CSR, *, alpha: float = 1.0, handle: Handle | None = None) -> CSR: ...
+@overload
 def matmul(
-    a: Any, b: Any, *, alpha: float = 1.0, beta: float = 0.0, out: Any = None, handle: Any = None
-) -> Any:
+    a: CSR,
+    b: Array,
+    *,
+    beta: float = 0.0,
+    out: Out | None = None,
+    alpha: float = 1.0,
+    handle: Handle | None = None,
+) -> Out: ...
+@overload
+def matmul(
+    a: Array,
+    b: CSR,
+    *,
+    beta: float = 0.0,
+    out: Out | None = None,
+    alpha: float = 1.0,
+    handle: Handle | None = None,
+) -> Out: ...
+def matmul(
+    a: CSR | Array,
+    b: CSR | Array,
+    *,
+    alpha: float = 1.0,
+    beta: float = 0.0,
+    out: Array | None = None,
+    handle: Handle | None = None,
+) -> CSR | Array:
     """alpha * a b + beta * out, where a or b is a `CSR`, and the other a dense vector or matrix.
 
     The result is column-major if the dense operand is. If both are `CSR`s, so is the result: it stores
@@ -278,6 +334,7 @@ def matmul(
         if not isinstance(other, CSR):
             stored, kept = matrix._stored, matrix._plans
             return _dense.product(stored, kept, other, on_left, alpha, beta, out, handle)
+        a, b = matrix, other
         _check_alike(a, b)
         if out is not None:
             raise ArgumentError("the product of two CSRs is a new CSR, so there can be no out")
@@ -286,7 +343,7 @@ def matmul(
         return CSR._of(_sparse_product(_handle("matmul", handle, a), a._stored, b._stored, alpha))
 
 
-def _sparse_product(handle: Any, a: Stored, b: Stored, alpha: float) -> Stored:
+def _sparse_product(handle: Handle, a: Stored, b: Stored, alpha: float) -> Stored:
     def attempt(frugal: bool) -> Stored:
         with Work("matmul", handle) as work:
             return device_for(work, handle).sparse_product(a, b, alpha, frugal)

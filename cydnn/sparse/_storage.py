@@ -2,18 +2,20 @@
 
 from __future__ import annotations
 
-from functools import lru_cache
-from typing import Any, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
 
 from cydnn._calls.gemm import MAX_INT
-from cydnn._calls.operands import result, spec
+from cydnn._kernels.arrays import vector
 from cydnn.runtime.arrays import DeviceArray
 from cydnn.runtime.errors import ArgumentError, ArgumentTypeError, RangeError
-from cydnn.runtime.layouts import Ints, Layout, as_shape
+from cydnn.runtime.layouts import Ints, as_shape
+from cydnn.typing import HostArray, IntsLike
 
-Array = np.ndarray[Any, Any]
+if TYPE_CHECKING:
+    from cydnn.descriptors.handle import Handle
+
 FLOATS = "float32", "float64"
 
 
@@ -34,21 +36,17 @@ class Stored(NamedTuple):
         return self.data.dtype
 
 
-def vector(handle: Any, dtype: Any, size: int) -> DeviceArray:
-    """An uninitialised array on the handle's stream."""
-    return result(handle, _vector_spec(dtype, size))
-
-
-@lru_cache(256)
-def _vector_spec(dtype: Any, size: int) -> Any:
-    return spec(Layout.packed(dtype, (size,)))
-
-
-def uploaded(handle: Any, values: Array, dtype: Any = np.int32) -> DeviceArray:
+def uploaded(handle: Handle, values: HostArray, dtype: np.dtype[Any] | type = np.int32) -> DeviceArray:
     return vector(handle, dtype, len(values)).copy_from(values, stream=handle.stream)
 
 
-def blank(handle: Any, shape: Ints, dtype: Any, nnz: int, indptr: DeviceArray | None = None) -> Stored:
+def blank(
+    handle: Handle,
+    shape: Ints,
+    dtype: np.dtype[Any] | type,
+    nnz: int,
+    indptr: DeviceArray | None = None,
+) -> Stored:
     """Room for `nnz` values. New row pointers are 0, so with no values it is a matrix of zeros."""
     check_count(nnz)
     if indptr is None:
@@ -56,7 +54,7 @@ def blank(handle: Any, shape: Ints, dtype: Any, nnz: int, indptr: DeviceArray | 
     return Stored(shape, indptr, vector(handle, np.int32, nnz), vector(handle, dtype, nnz))
 
 
-def matrix_shape(shape: Any) -> Ints:
+def matrix_shape(shape: IntsLike) -> Ints:
     """Two sizes that 32-bit indices can count."""
     sizes = as_shape(shape)
     if len(sizes) != 2:
@@ -76,7 +74,7 @@ def check_type(name: str, dtype: np.dtype[Any]) -> None:
         raise ArgumentTypeError(f"{name} is {dtype}; convert it to float32 or float64")
 
 
-def check_structure(shape: Ints, indptr: Array, indices: Array, data_shape: Ints) -> None:
+def check_structure(shape: Ints, indptr: HostArray, indices: HostArray, data_shape: Ints) -> None:
     """Refuse arrays that would lead outside each other or the matrix, and name the first fault."""
     rows, columns = shape
     for name, given in ("data", data_shape), ("indices", indices.shape), ("indptr", indptr.shape):
@@ -105,7 +103,7 @@ def check_structure(shape: Ints, indptr: Array, indices: Array, data_shape: Ints
         )
 
 
-def check_order(indptr: Array, indices: Array) -> None:
+def check_order(indptr: HostArray, indices: HostArray) -> None:
     """Refuse a row whose columns do not rise. cuSPARSE would give wrong sums and products for it."""
     falls = np.zeros(len(indices) + 1, bool)
     falls[1:-1] = indices[1:] <= indices[:-1]
@@ -119,9 +117,9 @@ def check_order(indptr: Array, indices: Array) -> None:
         )
 
 
-def _first(flags: Array) -> int | None:
+def _first(flags: HostArray) -> int | None:
     return int(flags.argmax()) if flags.any() else None
 
 
-def _row_of(at: int, indptr: Array) -> int:
+def _row_of(at: int, indptr: HostArray) -> int:
     return int(np.searchsorted(indptr, at, "right")) - 1

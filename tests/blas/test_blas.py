@@ -145,7 +145,7 @@ def zeros(*shape, dtype="float32"):
         (lambda a: blas.matmul(a, a, handle=3), "matmul: handle: expected a Handle, not int"),
         (lambda a: blas.add(a, zeros(3)), "add: the shapes (2, 2) and (3,) do not broadcast"),
         (lambda a: blas.scale(zeros(2, dtype="float16"), 2), "scale: x is float16; convert it"),
-        (lambda a: blas.scale(a, None), "scale: alpha: expected a number, not NoneType"),
+        (lambda a: blas.scale(a, None), "scale: alpha must be a number, not NoneType"),
         (lambda a: blas.dot(a, zeros(4)), "dot: x has the shape (2, 2), and y (4,)"),
         (lambda a: blas.outer(a, a), "outer: x and y must be vectors"),
         (lambda a: blas.gram(zeros(2)), "gram: a must have at least two axes"),

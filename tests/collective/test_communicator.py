@@ -140,7 +140,7 @@ def test_run_raises_the_error_that_came_first_and_does_not_wait():
 @pytest.mark.parametrize(
     ("call", "message"),
     [
-        (lambda g, x: g.all_reduce(x, "mean"), "op must be one of 'sum', .* not 'mean'"),
+        (lambda g, x: g.all_reduce(x, "mean"), "op must be 'sum', .* not 'mean'"),
         (lambda g, x: g.all_reduce(x, scale="2"), "scale must be a number"),
         (lambda g, x: g.all_reduce(x.view("int32"), "average"), "needs floats, and x is int32"),
         (lambda g, x: g.all_reduce(x.view("int32"), scale=2), "needs floats, and x is int32"),
@@ -150,7 +150,7 @@ def test_run_raises_the_error_that_came_first_and_does_not_wait():
         (lambda g, x: g.all_reduce(x, out=x.transpose()), r"by \(4, 1\), not .* by \(1, 4\)"),
         (lambda g, x: g.all_reduce(x, out=x.view("int32")), "not int32"),
         (lambda g, x: g.broadcast(x[:3], out=x[1:]), "out must be the same memory as x, or apart"),
-        (lambda g, x: g.broadcast(x, 1), "root is 1, and the ranks are 0 to 0"),
+        (lambda g, x: g.broadcast(x, 1), "root must be from 0 to 0, not 1"),
         (lambda g, x: g.broadcast(None), "x: expected an array"),
         (lambda g, x: g.broadcast(x.to_host()), "x: "),
         (lambda g, x: (x.close(), g.broadcast(x)), "x: the array's memory has been freed"),

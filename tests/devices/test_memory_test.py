@@ -77,9 +77,9 @@ def test_another_librarys_array_is_tested_in_place(device, torch):
         ({"passes": "read"}, "passes must be"),
         ({"passes": ()}, "passes must be"),
         ({"passes": 3}, "passes must be"),
-        ({"pattern": 256}, "pattern must be a byte"),
-        ({"block_size": 0}, "block_size must be at least 1"),
-        ({"max_addresses": -1}, "max_addresses must be at least 0"),
+        ({"pattern": 256}, "pattern must be from 0 to 255"),
+        ({"block_size": 0}, "block_size must be 1 or more"),
+        ({"max_addresses": -1}, "max_addresses must be 0 or more"),
     ],
 )
 def test_bad_settings_are_refused(array, settings, message):

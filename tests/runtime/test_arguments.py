@@ -53,6 +53,7 @@ def test_blas_takes_any_real_factor(x, alpha):
         ("local_response_norm", lambda x: F.local_response_norm(x, 64)),
         ("take", lambda x: ops.take(x, x, handle="no handle")),
         ("take", lambda x: ops.take(x, "no array")),
+        ("cross_entropy", lambda x: ops.cross_entropy(x, None)),
         ("layer_norm", lambda x: ops.layer_norm(x, eps=-1)),
         ("layer_norm", lambda x: ops.layer_norm(x, eps=[1])),
         ("uniform", lambda x: ops.uniform(size=3, dtype=[])),

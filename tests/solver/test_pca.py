@@ -86,7 +86,7 @@ def test_more_features_than_samples_work(cpu_handle, rng):
         (lambda: {"x": cydnn.zeros((4, 3)).fill(np.nan)}, "x holds NaN"),
         (lambda: {"components": 4}, r"components is 4, .* \(4, 3\)"),
         (lambda: {"components": 0.5}, "components must be an int"),
-        (lambda: {"max_iterations": 0}, "max_iterations must be at least 1"),
+        (lambda: {"max_iterations": 0}, "max_iterations must be 1 or more"),
         (lambda: {"tolerance": np.nan}, "tolerance must be a number"),
     ],
 )
@@ -96,5 +96,5 @@ def test_a_wrong_argument_is_explained(cpu_handle, change, message):
 
 
 def test_steps_cannot_be_negative(cpu_handle):
-    with pytest.raises(cydnn.ArgumentError, match="^PCA.run: steps cannot be negative"):
+    with pytest.raises(cydnn.ArgumentError, match="^PCA.run: steps must be 0 or more"):
         solver.PCA(cydnn.zeros((4, 3)), 2).run(-1)

@@ -255,7 +255,7 @@ MISTAKES = {
     "a @ None": "b: expected a CSR or an array",
     "sparse.matmul(x, x)": "use blas.matmul",
     "sparse.matmul(a, x, beta=1)": "no out to add to",
-    "sparse.matmul(a, x, alpha='2')": "alpha: expected a number",
+    "sparse.matmul(a, x, alpha='2')": "alpha must be a number",
     "sparse.matmul(a, x, out=x)": r"out has the shape \(4,\), and the result \(3,\)",
     "sparse.matmul(a, a, out=x)": "there can be no out",
     "a.to_dense(out=cydnn.empty((3, 4)))": "to_dense: out is float32",

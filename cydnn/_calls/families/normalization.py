@@ -18,6 +18,7 @@ from cydnn._calls.generated import normalization as c
 from cydnn._calls.generated import types as t
 from cydnn._calls.options import Option
 from cydnn.reference import normalization as reference
+from cydnn.runtime.arguments import real_type
 from cydnn.runtime.errors import ArgumentError
 from cydnn.runtime.layouts import Ints
 
@@ -53,7 +54,7 @@ class Form(NamedTuple):
             raise ArgumentError(f"x must have 4 or 5 axes, and is {x.shape}; pad with axes of size 1")
         check_same_shape(**tensors)
         check_types("batch normalisation", FLOATS, **tensors)
-        dtype = np.dtype(np.float64 if x.dtype == np.float64 else np.float32)
+        dtype = real_type(x.dtype)
         shape = self.parameter_shape(x.shape)
         if (parameters.dtype, parameters.shape) != (dtype, shape):
             raise ArgumentError(

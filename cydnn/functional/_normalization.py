@@ -49,9 +49,8 @@ class _Geometry:
         self.x = by_channel(x)
         images, channels, *space = x.shape
         merged = images, channels, math.prod(space[:-1]), math.prod(space[-1:])
-        self.desc = tensor(merged, x.dtype, format_of(x))
-        self.eps, self.format = as_number(settings.eps, "eps", 0), self.x.format or "NCHW"
-        mode = PERSISTENT if self.format == "NHWC" else SPATIAL
+        self.desc, self.eps = tensor(merged, x.dtype, format_of(x)), as_number(settings.eps, "eps", 0)
+        mode = PERSISTENT if self.x.format == "NHWC" else SPATIAL
         if settings.per_activation or math.prod(x.shape[2:]) == 1:
             mode = PER_ACTIVATION
         self.form = Form(mode, PLAIN, None)

@@ -16,9 +16,10 @@ from cydnn._calls.failures import not_supported
 from cydnn._calls.operands import operands
 from cydnn._kernels import launcher, packing
 from cydnn.runtime import compiler, devices, memory
+from cydnn.runtime.arguments import as_int_in
 from cydnn.runtime.dtypes import as_dtype, as_element
 from cydnn.runtime.errors import ArgumentError, ArgumentTypeError, Error, named
-from cydnn.runtime.layouts import Ints, as_int, as_ints
+from cydnn.runtime.layouts import Ints, as_ints
 from cydnn.typing import Array, IntsLike
 
 if TYPE_CHECKING:
@@ -110,7 +111,7 @@ class Kernel:
         names = tuple(f"argument {n}" for n in range(len(arguments)))
         handle, *layouts = operands(self.name, handle, names, *arrays)
         with named(self.name):
-            device, shared = handle.stream._ordinal, as_int(shared_memory, "shared_memory")
+            device, shared = handle.stream._ordinal, as_int_in(shared_memory, "shared_memory", 0)
             key = device, self.source, self.name
             if key not in self._loaded:
                 self._loaded[key] = self._load(device)
@@ -122,8 +123,6 @@ class Kernel:
                 raise ArgumentError(f"a block has at most 1024 threads, and 64 along z: {block}")
             if max(shape[0][1:]) > 65535:
                 raise ArgumentError(f"a grid has at most 65535 blocks along y and along z: {grid}")
-            if not 0 <= shared < 1 << 31:
-                raise ArgumentError(f"shared_memory must be a number of bytes, not {shared}")
             if static_shared + shared > most_shared:
                 raise ArgumentError(
                     f"a block has at most {most_shared:,} bytes of shared memory; the kernel declares "

@@ -21,9 +21,9 @@ from cydnn._kernels.formula import Formula
 from cydnn._kernels.parts import Part
 from cydnn._kernels.symbols import apply
 from cydnn.ops._elementwise import cos, log, sqrt
-from cydnn.runtime.arguments import as_number, check_numbers
+from cydnn.runtime.arguments import as_int_in, as_number, check_numbers
 from cydnn.runtime.errors import ArgumentError, ArgumentTypeError, named
-from cydnn.runtime.layouts import Ints, as_int, as_shape
+from cydnn.runtime.layouts import Ints, as_shape
 from cydnn.typing import Array, DTypeLike, IntsLike, Out
 
 if TYPE_CHECKING:
@@ -39,9 +39,7 @@ class Generator:
 
     def manual_seed(self, seed: int) -> None:
         """Begin anew."""
-        if not 0 <= as_int(seed, "seed") < 1 << 64:
-            raise ArgumentError(f"seed must be from 0 to 2^64 - 1, not {seed}")
-        self.seed, self._calls = int(seed), itertools.count()
+        self.seed, self._calls = as_int_in(seed, "seed", 0, (1 << 64) - 1), itertools.count()
 
     def __repr__(self) -> str:
         return f"Generator({self.seed})"

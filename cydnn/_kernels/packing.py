@@ -96,7 +96,8 @@ def source(files: str, real: Any, wide_index: bool, settings: Mapping[str, Any])
         if isinstance(value, np.dtype):
             lines.append(f"using {name} = {C_TYPES[value.name]};")
         elif isinstance(value, tuple):
-            chosen = "axis == 0 ? {} : axis == 1 ? {} : {}".format(*value)
+            cases = [f"axis == {axis} ? {number}" for axis, number in enumerate(value[:-1])]
+            chosen = " : ".join([*cases, str(value[-1])])
             lines.append(f"INLINE constexpr int {name}(int axis) {{ return {chosen}; }}")
         else:
             lines.append(f"constexpr {type(value).__name__} {name} = {str(value).lower()};")

@@ -52,3 +52,47 @@ INLINE float minimum(float a, float b) {
     return a;
 }
 #endif
+
+// Two numbers in one word, the first in its low half.
+INLINE unsigned floats_to_halves(float low, float high) {
+#if __CUDA_ARCH__ >= 800
+    unsigned word;
+    asm("cvt.rn.f16x2.f32 %0, %1, %2;" : "=r"(word) : "f"(high), "f"(low));
+    return word;
+#else
+    return float_to_half(low) | unsigned(float_to_half(high)) << 16;
+#endif
+}
+
+INLINE unsigned floats_to_bfloats(float low, float high) {
+#if __CUDA_ARCH__ >= 800
+    unsigned word;
+    asm("cvt.rn.bf16x2.f32 %0, %1, %2;" : "=r"(word) : "f"(high), "f"(low));
+    return word;
+#else
+    return float_to_bfloat(low) | unsigned(float_to_bfloat(high)) << 16;
+#endif
+}
+
+// Starts to copy a T from global to shared memory. Unless `is_real`, it writes zeros and reads nothing.
+template <typename T>
+INLINE void start_copy(T* to, const T* from, bool is_real) {
+#if __CUDA_ARCH__ >= 800
+    const unsigned place = __cvta_generic_to_shared(to);
+    if constexpr (sizeof(T) == 16)
+        asm volatile("{ .reg .pred p; setp.eq.u32 p, %2, 0; cp.async.cg.shared.global [%0], [%1], 16, p; }"
+                     :: "r"(place), "l"(from), "r"(unsigned(is_real)) : "memory");
+    else if constexpr (sizeof(T) >= 4)
+        asm volatile("{ .reg .pred p; setp.eq.u32 p, %2, 0; cp.async.ca.shared.global [%0], [%1], %3, p; }"
+                     :: "r"(place), "l"(from), "r"(unsigned(is_real)), "n"(sizeof(T)) : "memory");
+    else
+#endif
+        *to = is_real ? *from : T{};
+}
+
+// Waits for the copies that this thread has started.
+INLINE void finish_copies() {
+#if __CUDA_ARCH__ >= 800
+    asm volatile("cp.async.wait_all;" ::: "memory");
+#endif
+}

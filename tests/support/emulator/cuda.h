@@ -48,3 +48,8 @@ static unsigned short float_to_bfloat(float x) {
     const unsigned wide = __builtin_bit_cast(unsigned, x);
     return x != x ? 0x7FFF : (wide + 0x7FFF + (wide >> 16 & 1)) >> 16;
 }
+
+static unsigned floats_to_halves(float low, float high) { return float_to_half(low) | unsigned(float_to_half(high)) << 16; }
+static unsigned floats_to_bfloats(float low, float high) { return float_to_bfloat(low) | unsigned(float_to_bfloat(high)) << 16; }
+template <typename T> static void start_copy(T* to, const T* from, bool is_real) { *to = is_real ? *from : T{}; }
+inline void finish_copies() {}

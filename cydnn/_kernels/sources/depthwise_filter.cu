@@ -1,0 +1,121 @@
+// A depthwise convolution's filter gradient. The arrays are x, dy and dw, and the numbers alpha and beta.
+// Each block sums over its tiles, and a second stage adds the blocks' sums. Every order is fixed.
+
+constexpr int SUMS = chunk(DEPTH) * chunk(HEIGHT) * chunk(WIDTH) * V;
+constexpr int BUFFER_SIZE = SOURCE_SIZE + TARGET_SIZE;
+
+INLINE void finish(const Arguments& a, int at, float sum) {
+    Element& result = static_cast<Element*>(a.arrays[2])[at];
+    const float alpha = a.numbers[0].real, beta = a.numbers[1].real;
+    narrow(result, beta == 0 ? alpha * sum : alpha * sum + beta * widen(result));
+}
+
+// The sum over each run of `count` threads, which is a power of two.
+INLINE float sum_over(int count, float value) {
+    for (int distance = 1; distance < count; distance *= 2) value += __shfl_xor_sync(~0u, value, distance);
+    return value;
+}
+
+// `room` is how much of the image there is from the patch's start. The zeros past it must not be
+// multiplied, since x may be infinite there.
+INLINE void add_patch(const Element* source, const Element* target, const Point& room, float (&sums)[SUMS]) {
+    const auto is_real = [&](int axis, int t) { return !is_ragged(axis) || t * spacing(axis) < room[axis]; };
+    for_each_meeting(source, [&](const SourceRow& row, int td, int th, int kd, int kh) {
+        TargetRow gradient;
+        gradient.read(target, td, th);
+        UNROLLED for (int t = 0; t < patch(WIDTH); ++t)
+            if (is_real(HEIGHT, th) & is_real(WIDTH, t))
+                UNROLLED for (int n = 0; n < chunk(WIDTH) * V; ++n)
+                    sums[(kd * chunk(HEIGHT) + kh) * chunk(WIDTH) * V + n] +=
+                        row.of[position(WIDTH, t, n / V) * V + n % V] * gradient.of[t * V + n % V];
+    });
+}
+
+// Adds up each team's sums through shared memory, ROUND of them at a time, with ADDERS threads for each.
+INLINE void add_teams(const Arguments& a, const Geometry& g, int first_channel, Index split, const float (&sums)[SUMS]) {
+    constexpr int TEAMS = LANES * CHUNKS, PITCH = TEAM | 1;
+    float* const shared = dynamic_shared<float>();
+    const int channels = g.images[TARGET].sizes[CHANNEL];
+    const Worker worker;
+    UNROLLED for (int first = 0; first < SUMS; first += ROUND) {
+        const int count = minimum(ROUND, SUMS - first);
+        __syncthreads();
+        UNROLLED for (int n = 0; n < ROUND; ++n)
+            if (n < count && worker.crew < CHUNKS)
+                shared[((worker.crew * LANES + worker.lane) * count + n) * PITCH + worker.member] = sums[first + n];
+        __syncthreads();
+        _Pragma("unroll 1") for (int start = 0; start < TEAMS * count; start += BLOCK / ADDERS) {
+            const unsigned line = start + threadIdx.x / ADDERS, team = line / count, n = first + line % count;
+            float sum = 0;
+            if (team < TEAMS)
+                for (int member = threadIdx.x % ADDERS; member < TEAM; member += ADDERS) sum += shared[line * PITCH + member];
+            sum = sum_over(ADDERS, sum);
+
+            const int channel = first_channel + team % LANES * V + n % V;
+            const Point base = chunk_start(team / LANES);
+            const int depth = base[DEPTH] + n / V / chunk(WIDTH) / chunk(HEIGHT);
+            const int height = base[HEIGHT] + n / V / chunk(WIDTH) % chunk(HEIGHT), width = base[WIDTH] + n / V % chunk(WIDTH);
+            const bool in_window = depth < window(DEPTH) && height < window(HEIGHT) && width < window(WIDTH);
+            if (threadIdx.x % ADDERS || !in_window || channel >= channels) continue;
+            const int tap = (depth * window(HEIGHT) + height) * window(WIDTH) + width;
+            const int at = channel * TAPS + (g.flips ? TAPS - 1 - tap : tap);
+            if (g.splits == 1) finish(a, at, sum);
+            else reinterpret_cast<float*>(a.scratch)[Whole(split) * channels * TAPS + at] = sum;
+        }
+    }
+}
+
+INLINE void add_blocks(const Arguments& a, const Geometry& g) {
+    const Index adders = g.adders, thread = blockIdx.x * BLOCK + threadIdx.x, at = thread / adders;
+    const Whole size = g.images[TARGET].sizes[CHANNEL] * TAPS;
+    const float* partial = reinterpret_cast<const float*>(a.scratch) + at;
+    float sum = 0;
+    for (int first = thread % adders; at < size && first < g.splits; first += 8 * adders) {
+        float terms[8];
+        UNROLLED for (int n = 0; n < 8; ++n) terms[n] = first + n * adders < g.splits ? partial[(first + n * adders) * size] : 0;
+        UNROLLED for (int n = 0; n < 8; ++n) sum += terms[n];
+    }
+    sum = sum_over(adders, sum);
+    if (at < size && thread % adders == 0) finish(a, at, sum);
+}
+
+extern "C" __global__ void __launch_bounds__(BLOCK, RESIDENT) run(const Arguments a, const Geometry g) {
+    if (a.stage == 1) return add_blocks(a, g);
+    Element* const buffers = dynamic_shared<Element>();
+    Index split = blockIdx.x;
+    const int first_channel = g.tiles_along[CHANNEL].take(split) * tile(CHANNEL);
+    const auto fetch_both = [&](Index number, int buffer) {
+        const Tile at(g, first_channel, number);
+        fetch<SOURCE>(g, at, a.arrays[0], buffers + buffer * BUFFER_SIZE);
+        fetch<TARGET>(g, at, a.arrays[1], buffers + buffer * BUFFER_SIZE + SOURCE_SIZE);
+    };
+    const Worker worker;
+    const Point tap = chunk_start(worker.crew);
+    float sums[SUMS] = {};
+
+    if (BUFFERS == 2) fetch_both(split, 0);
+    int buffer = 0;
+    for (Index number = split; number < Index(g.tiles); number += Index(g.splits), buffer = (buffer + 1) % BUFFERS) {
+        if (BUFFERS == 1) {
+            __syncthreads();
+            fetch_both(number, 0);
+        }
+        finish_copies();
+        __syncthreads();
+        if (BUFFERS == 2 && number + Index(g.splits) < Index(g.tiles)) fetch_both(number + Index(g.splits), 1 - buffer);
+        const Tile at(g, first_channel, number);
+        const Element* source = buffers + buffer * BUFFER_SIZE;
+        _Pragma("unroll 1") for (int n = worker.member; worker.crew < CHUNKS && n < PATCHES; n += TEAM) {
+            const Point place = patch_start(worker.lane, n);
+            Point room;
+            bool is_real = true;
+            UNROLLED for (int axis = DEPTH; axis < AXES; ++axis) {
+                room[axis] = is_flat(axis) ? 1 : int(g.images[TARGET].sizes[axis]) - at.origin[axis] - place[axis] * spacing(axis);
+                is_real &= room[axis] > 0;
+            }
+            if (is_real) add_patch(source + source_offset(place, tap), source + SOURCE_SIZE + target_offset(place), room, sums);
+            if (TEAM == PATCHES) break;
+        }
+    }
+    add_teams(a, g, first_channel, split, sums);
+}

@@ -1,0 +1,172 @@
+"""The depthwise kernels against PyTorch. On the reference device, the emulator runs their source."""
+
+import numpy as np
+import pytest
+
+import cydnn
+from cydnn import ConvolutionProblem, FusedConvolutionProblem
+from cydnn.runtime.layouts import Layout
+from cydnn.tuning import depthwise
+from cydnn.tuning.choices import OwnKernel
+from cydnn.tuning.depthwise.tiling import Knobs
+from cydnn.tuning.ways import Terms
+
+DIRECTIONS = "forward", "backward_data", "backward_filter"
+MARGIN = 64
+
+
+def problem_of(shape, window, dtype="float32", format="NCHW", **settings):
+    filter = (shape[1], 1, *window)
+    return ConvolutionProblem.of(shape, filter, dtype, format, groups=shape[1], **settings)
+
+
+def choice_of(tile, patch, taps=64, passes=1, buffers=1):
+    knobs = Knobs(*tile, *patch, taps, passes, buffers, resident=1, waves=1)
+    return OwnKernel("depthwise", tuple(knobs._asdict().items()))
+
+
+class Guarded:
+    """An array on the device, with NaN on both sides."""
+
+    def __init__(self, handle, layout, values=np.nan):
+        self.layout, host = layout, np.full(layout.size + 2 * MARGIN, np.nan, layout.dtype)
+        layout.at(host[MARGIN:].ctypes.data)[...] = values
+        self.array = cydnn.to_device(host, stream=handle.stream)
+        self.address = self.array.ptr + MARGIN * layout.dtype.itemsize
+
+    def values(self):
+        host = self.array.to_host()
+        assert np.isnan(np.r_[host[:MARGIN], host[-MARGIN:]].astype(float)).all()
+        return self.layout.at(host[MARGIN:].ctypes.data).astype(float)
+
+
+def run(handle, runner, arrays):
+    workspace = Guarded(handle, Layout.packed(np.dtype("float32"), (runner.workspace_size // 4 + 1,)))
+    runner.run(handle, [array.address for array in arrays], workspace.address)
+    assert np.isnan(workspace.values()[-1])
+    return arrays[-1].values()
+
+
+def whole_numbers(rng, layouts):
+    """Their sums are exact in float32, in any order."""
+    return [rng.integers(-3, 4, layout.shape).astype(float) for layout in layouts]
+
+
+def by_torch(torch, problem, first, second):
+    conv, roles = problem.conv, problem._calls.roles
+    given = {roles[0]: first, roles[1]: second, roles[2]: np.zeros(problem.layouts[2].shape)}
+    x, w, dy = (torch.tensor(given[role], requires_grad=True) for role in "xwy")
+    window = w.flip(list(range(2, w.ndim))) if conv.geometry["flip"] else w
+    convolve = torch.conv2d if x.ndim == 4 else torch.conv3d
+    y = convolve(x, window, None, conv.stride, conv.padding, conv.dilation, conv.groups)
+    y.backward(dy)
+    return {"y": y.detach(), "x": x.grad, "w": w.grad}[roles[2]].numpy()
+
+
+def check(torch, handle, rng, problem, way, terms=Terms()):
+    first, second, before = whole_numbers(rng, problem.layouts)
+    values = first, second, before if terms.beta else np.nan
+    arrays = [Guarded(handle, *pair) for pair in zip(problem.layouts, values, strict=True)]
+    expected = terms.alpha * by_torch(torch, problem, first, second) + terms.beta * before
+    got = run(handle, way.runner(terms), arrays)
+    np.testing.assert_array_equal(got, expected.astype(problem.x.dtype).astype(float))
+
+
+LAYERS = {
+    "plain": dict(shape=(3, 16, 9, 16), window=(3, 3), dtype="bfloat16", padding=1),
+    "odd": dict(shape=(2, 5, 11, 13), window=(4, 5), dtype="float16", stride=(2, 3), padding=(5, 1)),
+    "dilated": dict(shape=(1, 6, 17, 12), window=(3, 2), dilation=(4, 3), padding=2, mode="convolution"),
+    "3-D": dict(shape=(2, 54, 4, 5, 6), window=(3, 2, 3), dtype="float16", stride=(2, 1, 1), padding=1),
+    "long": dict(shape=(2, 8, 1, 150), window=(1, 75), dtype="bfloat16", padding=(0, 37)),
+}
+
+
+@pytest.mark.parametrize("direction", DIRECTIONS)
+@pytest.mark.parametrize("format", ["NCHW", "NHWC"])
+@pytest.mark.parametrize("layer", LAYERS)
+def test_the_default_matches_pytorch(torch, handle, emulated, rng, layer, format, direction):
+    problem = problem_of(**LAYERS[layer], format=format, direction=direction)
+    check(torch, handle, rng, problem, next(depthwise.ways(handle, problem, Terms())))
+
+
+@pytest.mark.parametrize("direction", DIRECTIONS)
+@pytest.mark.parametrize(
+    ("format", "choice"),
+    [
+        ("NHWC", choice_of((8, 1, 4, 6), (4, 2, 2), taps=10, passes=4, buffers=2)),
+        ("NCHW", choice_of((5, 1, 6, 8), (1, 2, 4), taps=5, passes=3)),
+    ],
+)
+def test_tiles_and_chunks_that_divide_nothing(torch, handle, emulated, rng, format, choice, direction):
+    settings = dict(stride=2, dilation=(3, 1), padding=(4, 3), direction=direction)
+    problem, terms = problem_of((3, 12, 21, 20), (5, 5), "bfloat16", format, **settings), Terms(16, 0.5, -2)
+    check(torch, handle, rng, problem, depthwise.way(handle, problem, terms, choice), terms)
+
+
+@pytest.mark.parametrize("direction", DIRECTIONS)
+def test_the_numpy_twin_matches_pytorch_for_every_way(torch, cpu_handle, rng, direction):
+    problem, terms = problem_of(**LAYERS["odd"], direction=direction), Terms(alpha=2, beta=0.5)
+    for way in depthwise.ways(cpu_handle, problem, terms):
+        check(torch, cpu_handle, rng, problem, way, terms)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("direction", DIRECTIONS)
+@pytest.mark.parametrize("format", ["NCHW", "NHWC"])
+def test_every_way_matches_pytorch(torch, gpu_handle, rng, format, direction):
+    problem = problem_of((9, 40, 30, 28), (5, 5), "float16", format, padding=2, direction=direction)
+    for way in depthwise.ways(gpu_handle, problem, Terms()):
+        check(torch, gpu_handle, rng, problem, way)
+
+
+@pytest.mark.parametrize("direction", DIRECTIONS)
+def test_an_infinity_reaches_only_the_windows_that_hold_it(handle, emulated, direction):
+    # The patches overhang the image, and the stride leaves some of x in no window.
+    problem = problem_of((1, 2, 12, 12), (3, 3), stride=2, direction=direction)
+    choice = choice_of((2, 1, 8, 8), (1, 4, 4))
+    values = [np.ones(layout.shape) for layout in problem.layouts[:2]]
+    image = values[1 if direction == "backward_data" else 0]
+    image[0, 0, -2, -2] = image[0, 1, -1, -1] = np.inf
+    arrays = [Guarded(handle, *pair) for pair in zip(problem.layouts, [*values, np.nan], strict=True)]
+    got = run(handle, depthwise.way(handle, problem, Terms(), choice).build(), arrays)
+    infinite = np.zeros(got.shape, bool)
+    if direction == "backward_data":
+        infinite[0, 0, 6:9, 6:9] = infinite[0, 1, 8:11, 8:11] = True
+    else:
+        infinite[0, 0, -1, -1] = True
+    assert not np.isnan(got).any()
+    np.testing.assert_array_equal(np.isinf(got), infinite)
+
+
+@pytest.mark.parametrize("source", ["kernel", "twin"])
+@pytest.mark.parametrize(
+    ("format", "activation", "residual"),
+    [("NHWC", "swish", None), ("NCHW", "relu", "apart"), ("NHWC", "clipped_relu", "in place")],
+)
+def test_the_epilogue_is_fused(request, torch, handle, rng, source, format, activation, residual):
+    if source == "kernel":
+        request.getfixturevalue("emulated")
+    settings = dict(activation=activation, coef=1.5, residual=bool(residual), alpha1=0.25, alpha2=-0.5)
+    fused = FusedConvolutionProblem.of(
+        (9, 6, 7, 10), (6, 1, 3, 3), "float16", format, groups=6, padding=1, **settings
+    )
+    problem, values = fused.convolution, whole_numbers(rng, fused.layouts[:-1])
+    arrays = [Guarded(handle, *pair) for pair in zip(fused.layouts, [*values, np.nan], strict=True)]
+    if residual == "in place":
+        arrays[-1] = arrays[-2]
+    got = run(handle, next(depthwise.ways(handle, problem, Terms(), fused.epilogue)).build(), arrays)
+    total = 0.25 * by_torch(torch, problem, *values[:2]) + values[2] - (0.5 * values[3] if residual else 0)
+    expected = {
+        "swish": total / (1 + np.exp(-1.5 * total)),
+        "relu": np.maximum(total, 0),
+        "clipped_relu": np.clip(total, 0, 1.5),
+    }
+    np.testing.assert_allclose(got, expected[activation], rtol=1e-3, atol=1e-6)
+
+
+@pytest.mark.parametrize("limit", [0, 1200])
+def test_the_filter_gradient_keeps_to_a_workspace_limit(torch, handle, emulated, rng, limit):
+    problem = problem_of(**{**LAYERS["plain"], "shape": (40, 16, 9, 16)}, direction="backward_filter")
+    assert next(depthwise.ways(handle, problem, Terms())).build().workspace_size > limit
+    terms = Terms(deterministic=True, workspace_limit=limit)
+    check(torch, handle, rng, problem, next(depthwise.ways(handle, problem, terms)), terms)

@@ -2,27 +2,15 @@
 
 import numpy as np
 import pytest
+from support.depthwise import DIRECTIONS, choice_of, problem_of
 
 import cydnn
-from cydnn import ConvolutionProblem, FusedConvolutionProblem
+from cydnn import FusedConvolutionProblem
 from cydnn.runtime.layouts import Layout
 from cydnn.tuning import depthwise
-from cydnn.tuning.choices import OwnKernel
-from cydnn.tuning.depthwise.tiling import Knobs
 from cydnn.tuning.ways import Terms
 
-DIRECTIONS = "forward", "backward_data", "backward_filter"
 MARGIN = 64
-
-
-def problem_of(shape, window, dtype="float32", format="NCHW", **settings):
-    filter = (shape[1], 1, *window)
-    return ConvolutionProblem.of(shape, filter, dtype, format, groups=shape[1], **settings)
-
-
-def choice_of(tile, patch, taps=64, passes=1, buffers=1):
-    knobs = Knobs(*tile, *patch, taps, passes, buffers, resident=1, waves=1)
-    return OwnKernel("depthwise", tuple(knobs._asdict().items()))
 
 
 class Guarded:
@@ -75,7 +63,9 @@ def check(torch, handle, rng, problem, way, terms=Terms()):
 LAYERS = {
     "plain": dict(shape=(3, 16, 9, 16), window=(3, 3), dtype="bfloat16", padding=1),
     "odd": dict(shape=(2, 5, 11, 13), window=(4, 5), dtype="float16", stride=(2, 3), padding=(5, 1)),
-    "dilated": dict(shape=(1, 6, 17, 12), window=(3, 2), dilation=(4, 3), padding=2, mode="convolution"),
+    "dilated": dict(
+        shape=(1, 6, 17, 12), window=(3, 2), dilation=(4, 3), padding=2, mode="convolution"
+    ),
     "3-D": dict(shape=(2, 54, 4, 5, 6), window=(3, 2, 3), dtype="float16", stride=(2, 1, 1), padding=1),
     "long": dict(shape=(2, 8, 1, 150), window=(1, 75), dtype="bfloat16", padding=(0, 37)),
 }
@@ -99,7 +89,10 @@ def test_the_default_matches_pytorch(torch, handle, emulated, rng, layer, format
 )
 def test_tiles_and_chunks_that_divide_nothing(torch, handle, emulated, rng, format, choice, direction):
     settings = dict(stride=2, dilation=(3, 1), padding=(4, 3), direction=direction)
-    problem, terms = problem_of((3, 12, 21, 20), (5, 5), "bfloat16", format, **settings), Terms(16, 0.5, -2)
+    problem, terms = (
+        problem_of((3, 12, 21, 20), (5, 5), "bfloat16", format, **settings),
+        Terms(16, 0.5, -2),
+    )
     check(torch, handle, rng, problem, depthwise.way(handle, problem, terms, choice), terms)
 
 
@@ -155,7 +148,9 @@ def test_the_epilogue_is_fused(request, torch, handle, rng, source, format, acti
     if residual == "in place":
         arrays[-1] = arrays[-2]
     got = run(handle, next(depthwise.ways(handle, problem, Terms(), fused.epilogue)).build(), arrays)
-    total = 0.25 * by_torch(torch, problem, *values[:2]) + values[2] - (0.5 * values[3] if residual else 0)
+    total = (
+        0.25 * by_torch(torch, problem, *values[:2]) + values[2] - (0.5 * values[3] if residual else 0)
+    )
     expected = {
         "swish": total / (1 + np.exp(-1.5 * total)),
         "relu": np.maximum(total, 0),

@@ -7,11 +7,23 @@ using Weights = Pack<float, 4>;
 // Lays the block's filters out as [lane][row][column][V], times alpha.
 INLINE void stage_weights(const Arguments& a, const Geometry& g, int first_channel, float* weights) {
     const Element* filters = static_cast<const Element*>(g.filter_first ? a.arrays[0] : a.arrays[1]) + Whole(first_channel) * TAPS;
-    const int channels = minimum(tile(CHANNEL), int(g.images[TARGET].sizes[CHANNEL]) - first_channel);
-    _Pragma("unroll 4") for (unsigned n = threadIdx.x; n < channels * TAPS; n += BLOCK) {
-        const unsigned channel = n / TAPS, tap = g.flips ? TAPS - 1 - n % TAPS : n % TAPS;
-        const int at = channel / V * LANE_PITCH + tap / window(WIDTH) * ROW_PITCH + tap % window(WIDTH) * V;
-        weights[at + channel % V] = float(a.numbers[0].real) * widen(filters[n]);
+    const int channels = int(g.images[TARGET].sizes[CHANNEL]) - first_channel;
+    const float alpha = a.numbers[0].real;
+    // A thread keeps its tap and goes through the lanes, which leaves little to compute for each.
+    constexpr int AT_ONCE = BLOCK > TAPS ? BLOCK / TAPS : 1, TURNS = blocks(LANES, AT_ONCE);
+    _Pragma("unroll 1") for (unsigned n = threadIdx.x; n < AT_ONCE * TAPS; n += BLOCK) {
+        const int first_lane = n / TAPS, tap = n % TAPS;
+        const Element* from = filters + first_lane * V * TAPS + (g.flips ? TAPS - 1 - tap : tap);
+        float* to = weights + first_lane * LANE_PITCH + tap / window(WIDTH) * ROW_PITCH + tap % window(WIDTH) * V;
+        Element values[TURNS][V] = {};
+        UNROLLED for (int turn = 0; turn < TURNS; ++turn)
+            UNROLLED for (int v = 0; v < V; ++v)
+                if ((first_lane + turn * AT_ONCE) * V < channels) values[turn][v] = from[(turn * AT_ONCE * V + v) * TAPS];
+        UNROLLED for (int turn = 0; turn < TURNS; ++turn) {
+            Pack<float> pack;
+            UNROLLED for (int v = 0; v < V; ++v) pack.of[v] = alpha * widen(values[turn][v]);
+            if (first_lane + turn * AT_ONCE < LANES) store<DENSE>(to, turn * AT_ONCE * LANE_PITCH, 1, pack);
+        }
     }
 }
 
@@ -63,7 +75,7 @@ extern "C" __global__ void __launch_bounds__(BLOCK, RESIDENT) run(const Argument
     Element* const sources = dynamic_shared<Element>();
     Element* const target = sources + BUFFERS * SOURCE_SIZE;
     float* const weights = reinterpret_cast<float*>(target + TARGET_SIZE);
-    const void* const source_array = g.filter_first ? a.arrays[1] : a.arrays[0];
+    void* const source_array = g.filter_first ? a.arrays[1] : a.arrays[0];
     Index number = blockIdx.x;
     const int first_channel = g.tiles_along[CHANNEL].take(number) * tile(CHANNEL);
     Tile at(g, first_channel, number);

@@ -19,15 +19,16 @@ INLINE float sum_over(int count, float value) {
 // `room` is how much of the image there is from the patch's start. The zeros past it must not be
 // multiplied, since x may be infinite there.
 INLINE void add_patch(const Element* source, const Element* target, const Point& room, float (&sums)[SUMS]) {
-    const auto is_real = [&](int axis, int t) { return !is_ragged(axis) || t * spacing(axis) < room[axis]; };
+    const auto is_real = [&](int axis, int t) { return !is_ragged(axis) || t == 0 || t * spacing(axis) < room[axis]; };
     for_each_meeting(source, [&](const SourceRow& row, int td, int th, int kd, int kh) {
         TargetRow gradient;
         gradient.read(target, td, th);
         UNROLLED for (int t = 0; t < patch(WIDTH); ++t)
-            if (is_real(HEIGHT, th) & is_real(WIDTH, t))
-                UNROLLED for (int n = 0; n < chunk(WIDTH) * V; ++n)
-                    sums[(kd * chunk(HEIGHT) + kh) * chunk(WIDTH) * V + n] +=
-                        row.of[position(WIDTH, t, n / V) * V + n % V] * gradient.of[t * V + n % V];
+            UNROLLED for (int n = 0; n < chunk(WIDTH) * V; ++n) {
+                float& sum = sums[(kd * chunk(HEIGHT) + kh) * chunk(WIDTH) * V + n];
+                const float more = sum + row.of[position(WIDTH, t, n / V) * V + n % V] * gradient.of[t * V + n % V];
+                sum = is_real(HEIGHT, th) & is_real(WIDTH, t) ? more : sum;
+            }
     });
 }
 

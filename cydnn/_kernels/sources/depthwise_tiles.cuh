@@ -7,7 +7,11 @@ enum Side { SOURCE, TARGET };
 constexpr int INNERMOST = CHANNELS_LAST ? CHANNEL : WIDTH;
 constexpr int LANES = tile(CHANNEL) / V, TAPS = window(DEPTH) * window(HEIGHT) * window(WIDTH);
 
-struct Images { Whole sizes[AXES], strides[AXES], image_stride; };
+struct Images {
+    Whole sizes[AXES], strides[AXES], image_stride;
+
+    INLINE bool has(int axis, int place) const { return is_flat(axis) || unsigned(place) < unsigned(sizes[axis]); }
+};
 
 struct Geometry {
     Images images[2];
@@ -38,7 +42,6 @@ INLINE constexpr int copy_width(Side side) { return side == SOURCE ? SOURCE_COPY
 INLINE constexpr int read_width(Side side) { return side == SOURCE ? SOURCE_READ : TARGET_READ; }
 INLINE constexpr int unit(Side side, int axis) { return axis == INNERMOST ? copy_width(side) : 1; }
 INLINE constexpr int sweep(Side side, int axis) { return copiers(side, axis) * unit(side, axis); }
-INLINE constexpr int sweeps(Side side, int axis) { return blocks(extent(side, axis), sweep(side, axis)); }
 INLINE constexpr int nth_from_inside(int n) { return CHANNELS_LAST ? (AXES - n) % AXES : WIDTH - n; }
 
 // ---- Between global and shared memory
@@ -58,14 +61,35 @@ struct Tile {
     }
 };
 
-// Calls move(offset in shared memory, offset in the array, whether the array has it) for each vector of
-// a tile. The threads form a box that sweeps the tile, so a step costs an addition and a comparison.
+template <Side SIDE> using Vector = Words<copy_width(SIDE) * sizeof(Element)>;
+
+// The threads form a box, which sweeps a tile. This is one thread's way along the N inner axes.
+template <Side SIDE, int N, typename Move>
+INLINE void sweep_axes(const Images& images, const Point& own, const Point& start, Element* shared, Element* global,
+                       bool in_tile, bool in_array, Move move) {
+    if constexpr (N == 0) {
+        if (in_tile) move(reinterpret_cast<Vector<SIDE>*>(shared), reinterpret_cast<Vector<SIDE>*>(global), in_array);
+    } else {
+        constexpr int AXIS = nth_from_inside(N - 1), STEP = sweep(SIDE, AXIS), EXTENT = extent(SIDE, AXIS);
+        const int stride = N == 1 ? 1 : images.strides[AXIS];
+        UNROLLED for (int ahead = 0; ahead < EXTENT; ahead += STEP) {
+            const bool fits = ahead + STEP <= EXTENT || own[AXIS] < EXTENT - ahead;
+            const bool exists = STEP >= EXTENT || images.has(AXIS, start[AXIS] + ahead * spacing(AXIS));
+            sweep_axes<SIDE, N - 1>(images, own, start, shared, global, in_tile & fits, in_array & exists, move);
+            shared += STEP * pitch(SIDE, AXIS);
+            global += Whole(stride) * (STEP * spacing(AXIS));
+        }
+    }
+}
+
+// Calls move(place in shared memory, place in the array, whether the array has it) for a tile's vectors.
 template <Side SIDE, typename Move>
-INLINE void for_each_vector(const Geometry& g, const Tile& at, Move move) {
+INLINE void for_each_vector(const Geometry& g, const Tile& at, void* array, Element* shared, Move move) {
     const Images& images = g.images[SIDE];
     Point own, start;
-    unsigned rest = threadIdx.x, first_far = 0;
-    int first_near = 0;
+    unsigned rest = threadIdx.x;
+    bool in_array = true;
+    Element* global = static_cast<Element*>(array) + Whole(at.image) * unsigned(images.image_stride);
     UNROLLED for (int n = 0; n < AXES; ++n) {
         const int axis = nth_from_inside(n);
         own[axis] = rest % copiers(SIDE, axis) * unit(SIDE, axis);
@@ -74,43 +98,25 @@ INLINE void for_each_vector(const Geometry& g, const Tile& at, Move move) {
         if (SIDE == SOURCE && axis != CHANNEL && !is_flat(axis))
             start[axis] = unsigned(start[axis]) / spread(axis) * step(axis) + int(g.first[axis]);
         start[axis] += own[axis] * spacing(axis);
-        first_near += own[axis] * pitch(SIDE, axis);
-        first_far += start[axis] * (axis == INNERMOST ? 1u : unsigned(images.strides[axis]));
+        shared += own[axis] * pitch(SIDE, axis);
+        global += Whole(start[axis]) * (n == 0 ? 1 : int(images.strides[axis]));
+        if (sweep(SIDE, axis) >= extent(SIDE, axis)) in_array &= images.has(axis, start[axis]);  // once, not at each step
     }
-    if (rest) return;
-    constexpr int STEPS = sweeps(SIDE, 0) * sweeps(SIDE, 1) * sweeps(SIDE, 2) * sweeps(SIDE, 3);
-    UNROLLED for (int number = 0; number < STEPS; ++number) {
-        int near = first_near, steps = number;
-        unsigned far = first_far;
-        bool in_tile = true, in_array = true;
-        UNROLLED for (int n = 0; n < AXES; ++n) {
-            const int axis = nth_from_inside(n), ahead = steps % sweeps(SIDE, axis) * sweep(SIDE, axis);
-            steps /= sweeps(SIDE, axis);
-            if (ahead + sweep(SIDE, axis) > extent(SIDE, axis)) in_tile &= own[axis] + ahead < extent(SIDE, axis);
-            if (!is_flat(axis)) in_array &= unsigned(start[axis] + ahead * spacing(axis)) < unsigned(images.sizes[axis]);
-            near += ahead * pitch(SIDE, axis);
-            far += ahead * spacing(axis) * (axis == INNERMOST ? 1u : unsigned(images.strides[axis]));
-        }
-        if (in_tile) move(near, int(far), in_array);
-    }
+    if (rest == 0) sweep_axes<SIDE, AXES>(images, own, start, shared, global, true, in_array, move);
 }
-
-template <Side SIDE> using Vector = Words<copy_width(SIDE) * sizeof(Element)>;
 
 // Starts to copy a tile to shared memory, with zeros for all that is outside the image.
 template <Side SIDE>
-INLINE void fetch(const Geometry& g, const Tile& at, const void* array, Element* shared) {
-    const Element* image = static_cast<const Element*>(array) + at.image * g.images[SIDE].image_stride;
-    for_each_vector<SIDE>(g, at, [&](int near, int far, bool in_array) {
-        start_copy(reinterpret_cast<Vector<SIDE>*>(shared + near), reinterpret_cast<const Vector<SIDE>*>(image + far), in_array);
+INLINE void fetch(const Geometry& g, const Tile& at, void* array, Element* shared) {
+    for_each_vector<SIDE>(g, at, array, shared, [](Vector<SIDE>* to, Vector<SIDE>* from, bool exists) {
+        start_copy(to, from, exists);
     });
 }
 
-INLINE void write_back(const Geometry& g, const Tile& at, void* array, const Element* shared) {
-    Element* image = static_cast<Element*>(array) + at.image * g.images[TARGET].image_stride;
-    for_each_vector<TARGET>(g, at, [&](int near, int far, bool in_array) {
-        const Vector<TARGET> vector = *reinterpret_cast<const Vector<TARGET>*>(shared + near);
-        if (in_array) *reinterpret_cast<Vector<TARGET>*>(image + far) = vector;
+INLINE void write_back(const Geometry& g, const Tile& at, void* array, Element* shared) {
+    for_each_vector<TARGET>(g, at, array, shared, [](Vector<TARGET>* from, Vector<TARGET>* to, bool exists) {
+        const Vector<TARGET> vector = *from;
+        if (exists) *to = vector;
     });
 }
 

@@ -61,7 +61,9 @@ class Layer(NamedTuple):
     @property
     def order(self) -> Ints:
         """The axes, from the innermost in memory."""
-        return (CHANNEL, WIDTH, HEIGHT, DEPTH) if self.channels_last else (WIDTH, HEIGHT, DEPTH, CHANNEL)
+        return (
+            (CHANNEL, WIDTH, HEIGHT, DEPTH) if self.channels_last else (WIDTH, HEIGHT, DEPTH, CHANNEL)
+        )
 
     @property
     def taps(self) -> int:

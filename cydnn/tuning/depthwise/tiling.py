@@ -88,7 +88,9 @@ class Tiling:
 
     @cached_property
     def chunks(self) -> Ints:
-        return tuple(blocks(axis.window, n) for axis, n in zip(self.layer.axes, self.chunk, strict=True))
+        return tuple(
+            blocks(axis.window, n) for axis, n in zip(self.layer.axes, self.chunk, strict=True)
+        )
 
     @cached_property
     def tiles(self) -> Ints:
@@ -115,7 +117,11 @@ class Tiling:
     @property
     def sums(self) -> int:
         """How many sums a thread keeps."""
-        return math.prod(self.chunk) * self.knobs.vector if self.layer.sums_filter else math.prod(self.patch)
+        return (
+            math.prod(self.chunk) * self.knobs.vector
+            if self.layer.sums_filter
+            else math.prod(self.patch)
+        )
 
     @property
     def products(self) -> int:
@@ -139,7 +145,9 @@ class Tiling:
         if self.layer.channels_last:
             return self.knobs.vector, self.knobs.vector
         axis, columns = self.layer.axes[WIDTH], self.knobs.columns
-        return self.layer.widest_vector(columns * axis.step // axis.spread), self.layer.widest_vector(columns)
+        return self.layer.widest_vector(columns * axis.step // axis.spread), self.layer.widest_vector(
+            columns
+        )
 
     @cached_property
     def first(self) -> Ints:
@@ -171,7 +179,9 @@ class Tiling:
     @cached_property
     def source(self) -> Box:
         places, taps = self._places
-        steps, dilations, spreads = np.array([(a.step, a.dilation, a.spread) for a in self.layer.axes]).T
+        steps, dilations, spreads = np.array(
+            [(a.step, a.dilation, a.spread) for a in self.layer.axes]
+        ).T
         starts = (places * steps + taps * dilations) // spreads
         return self._box(self.source_extents, self.copy_widths[0], self.read_widths[0], starts)
 
@@ -198,6 +208,11 @@ class Tiling:
         return self.shared_bytes(self.source.size, self.target.size)
 
     @property
+    def unpadded_bytes(self) -> int:
+        """A little less than `shared_memory`, and far quicker to find."""
+        return self.shared_bytes(math.prod(self.source_extents), math.prod(self.tile))
+
+    @property
     def round_bytes(self) -> int:
         """The room in which a filter gradient adds up one sum of each thread."""
         return self.lanes * self.crews * (self.team | 1) * 4
@@ -207,7 +222,7 @@ class Tiling:
         tiles = self.layer.images * math.prod(self.tiles[DEPTH:])
         at_once = self.knobs.resident * multiprocessors
         most = max(self.knobs.waves * at_once // self.tiles[CHANNEL], 1)
-        return blocks(tiles, blocks(tiles, most))
+        return min(tiles, most)
 
     def flaw(self, gpu: Gpu) -> str | None:
         """Why these knobs cannot run the layer, if they cannot."""
@@ -231,8 +246,7 @@ class Tiling:
         too_long = self.products > MOST_PRODUCTS or self.sums > MOST_SUMS
         if too_long or math.prod(self.spans(self.patch, self.chunk)) > MOST_SPAN:
             return "a thread's patch is too large"
-        unpadded = self.shared_bytes(math.prod(self.source_extents), math.prod(self.tile))
-        if unpadded > gpu.shared_memory or self.shared_memory > gpu.shared_memory:
+        if self.unpadded_bytes > gpu.shared_memory or self.shared_memory > gpu.shared_memory:
             return f"it needs more than the GPU's {gpu.shared_memory} bytes of shared memory"
         if max(self.copies(self.source), self.copies(self.target)) > MOST_COPIES:
             return "a tile is too large for its threads"
@@ -268,7 +282,10 @@ class Tiling:
                 offsets = near @ pitches
                 most = min(BANK_BYTES // itemsize, max(size // 2, 2 * unit))
                 pads = range(0, most, unit)
-                turns = [_bank_turns((offsets + pad * near[:, axis]) * itemsize, read * itemsize) for pad in pads]
+                turns = [
+                    _bank_turns((offsets + pad * near[:, axis]) * itemsize, read * itemsize)
+                    for pad in pads
+                ]
                 pitches[axis] += pads[turns.index(min(turns))]
             size = int(pitches[axis]) * extents[axis]
         vectors = self._vectors(extents, copy)

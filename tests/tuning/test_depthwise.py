@@ -2,15 +2,15 @@
 
 import numpy as np
 import pytest
-from support.depthwise import DIRECTIONS, choice_of, problem_of
 
 import cydnn
 from cydnn import FusedConvolutionProblem
 from cydnn.runtime.layouts import Layout
 from cydnn.tuning import depthwise
 from cydnn.tuning.ways import Terms
+from support.depthwise import DIRECTIONS, choice_of, problem_of
 
-MARGIN = 64
+MARGIN, PLAIN = 64, Terms()
 
 
 class Guarded:
@@ -51,7 +51,7 @@ def by_torch(torch, problem, first, second):
     return {"y": y.detach(), "x": x.grad, "w": w.grad}[roles[2]].numpy()
 
 
-def check(torch, handle, rng, problem, way, terms=Terms()):
+def check(torch, handle, rng, problem, way, terms=PLAIN):
     first, second, before = whole_numbers(rng, problem.layouts)
     values = first, second, before if terms.beta else np.nan
     arrays = [Guarded(handle, *pair) for pair in zip(problem.layouts, values, strict=True)]

@@ -3,7 +3,6 @@
 from dataclasses import replace
 
 import pytest
-from support.depthwise import DIRECTIONS, choice_of, problem_of
 
 from cydnn import ConvolutionProblem
 from cydnn._calls.families.tensor import Tensor
@@ -16,6 +15,7 @@ from cydnn.tuning.depthwise.gpus import SMALLEST
 from cydnn.tuning.depthwise.layers import layer_of
 from cydnn.tuning.depthwise.programs import Kernel
 from cydnn.tuning.ways import Terms
+from support.depthwise import DIRECTIONS, choice_of, problem_of
 
 SMALL = problem_of((2, 8, 12, 12), (3, 3), "float16", "NHWC")
 FITTING = choice_of((8, 1, 4, 4), (2, 2, 2))

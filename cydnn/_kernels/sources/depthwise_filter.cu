@@ -45,39 +45,49 @@ INLINE void add_teams(const Arguments& a, const Geometry& g, int first_channel, 
             if (n < count && worker.crew < CHUNKS)
                 shared[((worker.crew * LANES + worker.lane) * count + n) * PITCH + worker.member] = sums[first + n];
         __syncthreads();
-        _Pragma("unroll 1") for (int start = 0; start < TEAMS * count; start += BLOCK / ADDERS) {
+        _Pragma("unroll 4") for (int start = 0; start < TEAMS * count; start += BLOCK / ADDERS) {
             const unsigned line = start + threadIdx.x / ADDERS, team = line / count, n = first + line % count;
             float sum = 0;
-            if (team < TEAMS)
-                for (int member = threadIdx.x % ADDERS; member < TEAM; member += ADDERS) sum += shared[line * PITCH + member];
+            UNROLLED for (int turn = 0; turn < blocks(TEAM, ADDERS); ++turn) {
+                const int member = turn * ADDERS + threadIdx.x % ADDERS;
+                if (team < TEAMS && member < TEAM) sum += shared[line * PITCH + member];
+            }
             sum = sum_over(ADDERS, sum);
 
+            // A chunk's taps follow one another in the window, but the last chunk may overhang it.
+            const Point base = CHUNKS == 1 ? Point{} : chunk_start(team / LANES);
+            int taps = 1, tap = 0;
+            UNROLLED for (int axis = DEPTH; axis < AXES; ++axis) {
+                taps *= minimum(chunk(axis), window(axis) - base[axis]);
+                tap = tap * window(axis) + base[axis];
+            }
+            tap += n / V;
             const int channel = first_channel + team % LANES * V + n % V;
-            const Point base = chunk_start(team / LANES);
-            const int depth = base[DEPTH] + n / V / chunk(WIDTH) / chunk(HEIGHT);
-            const int height = base[HEIGHT] + n / V / chunk(WIDTH) % chunk(HEIGHT), width = base[WIDTH] + n / V % chunk(WIDTH);
-            const bool in_window = depth < window(DEPTH) && height < window(HEIGHT) && width < window(WIDTH);
-            if (threadIdx.x % ADDERS || !in_window || channel >= channels) continue;
-            const int tap = (depth * window(HEIGHT) + height) * window(WIDTH) + width;
+            if (threadIdx.x % ADDERS || team >= TEAMS || n / V >= taps || channel >= channels) continue;
             const int at = channel * TAPS + (g.flips ? TAPS - 1 - tap : tap);
             if (g.splits == 1) finish(a, at, sum);
-            else reinterpret_cast<float*>(a.scratch)[Whole(split) * channels * TAPS + at] = sum;
+            else reinterpret_cast<float*>(a.scratch)[Whole(split) * (channels * TAPS) + at] = sum;
         }
     }
 }
 
 INLINE void add_blocks(const Arguments& a, const Geometry& g) {
-    const Index adders = g.adders, thread = blockIdx.x * BLOCK + threadIdx.x, at = thread / adders;
-    const Whole size = g.images[TARGET].sizes[CHANNEL] * TAPS;
+    constexpr int AT_ONCE = 16;
+    Index at = blockIdx.x * BLOCK + threadIdx.x;
+    const Index part = g.adders.take(at), adders = g.adders.size, splits = g.splits;
+    const Index size = Index(g.images[TARGET].sizes[CHANNEL]) * TAPS;
     const float* partial = reinterpret_cast<const float*>(a.scratch) + at;
     float sum = 0;
-    for (int first = thread % adders; at < size && first < g.splits; first += 8 * adders) {
-        float terms[8];
-        UNROLLED for (int n = 0; n < 8; ++n) terms[n] = first + n * adders < g.splits ? partial[(first + n * adders) * size] : 0;
-        UNROLLED for (int n = 0; n < 8; ++n) sum += terms[n];
+    for (Index first = part; at < size && first < splits; first += AT_ONCE * adders) {
+        float terms[AT_ONCE];
+        UNROLLED for (int n = 0; n < AT_ONCE; ++n) {
+            const Index split = first + n * adders;
+            terms[n] = split < splits ? partial[Whole(split) * size] : 0;
+        }
+        UNROLLED for (int n = 0; n < AT_ONCE; ++n) sum += terms[n];
     }
     sum = sum_over(adders, sum);
-    if (at < size && thread % adders == 0) finish(a, at, sum);
+    if (at < size && part == 0) finish(a, at, sum);
 }
 
 extern "C" __global__ void __launch_bounds__(BLOCK, RESIDENT) run(const Arguments a, const Geometry g) {

@@ -19,7 +19,7 @@ struct Geometry {
     Divider tiles_along[AXES];
     Whole tiles, splits;  // of one group of channels: its tiles, and the blocks that share them
     Whole flips;
-    Whole adders;  // the threads that share a sum in the filter gradient's second stage
+    Divider adders;  // the threads that share a sum in the filter gradient's second stage
     Whole filter_first;  // whether the arrays start with (w, dy), and not with (x, w)
 };
 

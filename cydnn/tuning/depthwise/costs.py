@@ -1,17 +1,22 @@
 """A rough model of a tiling's time, which ranks the knobs without compiling them.
 
-The unit is one thread's instruction. The weights were fitted to times measured on an H100.
+The unit is one instruction of one thread. The factors were fitted to times on an H100 and an H200.
 """
 
 from __future__ import annotations
 
 import math
 
-from cydnn.tuning.depthwise.gpus import REGISTERS, Gpu
-from cydnn.tuning.depthwise.layers import CHANNEL, DEPTH, HEIGHT, WIDTH
+from cydnn._kernels.packing import blocks
+from cydnn.tuning.depthwise.gpus import REGISTERS, SCHEDULERS, Gpu
+from cydnn.tuning.depthwise.layers import DEPTH, HEIGHT, WIDTH
 from cydnn.tuning.depthwise.tiling import WARP, Tiling, round_up
 
-BYTE = 10  # the GPU runs this many instructions while it moves a byte
+BYTE = 9  # moving a byte to or from the GPU's memory
+LOAD = 1.3  # reading or writing shared memory
+COPY = 10  # moving a vector between global and shared memory
+WEIGHT, PARTIAL_SUM = 45, 220  # what a block does once for each element of its filters
+_RESERVED_BYTES = 1024  # the driver's part of each block's shared memory
 
 
 def registers(tiling: Tiling) -> int:
@@ -23,11 +28,12 @@ def registers(tiling: Tiling) -> int:
     return tiling.sums + rows * tiling.chunk[WIDTH] * tiling.knobs.vector + 36
 
 
-def resident(tiling: Tiling, gpu: Gpu) -> int:
+def resident(tiling: Tiling, gpu: Gpu, shared_bytes: int) -> int:
     """How many blocks fit on one multiprocessor."""
-    shared = tiling.unpadded_bytes * 9 // 8 + 1024
-    by_registers = REGISTERS // (tiling.threads * round_up(registers(tiling), 8))
-    return max(min(gpu.shared_memory // shared, by_registers, gpu.threads // tiling.threads, 16), 1)
+    by_memory = (gpu.shared_memory + _RESERVED_BYTES) // round_up(shared_bytes + _RESERVED_BYTES, 256)
+    warps_of_scheduler = REGISTERS // SCHEDULERS // (WARP * round_up(registers(tiling), 8))
+    threads = min(warps_of_scheduler * SCHEDULERS * WARP, gpu.threads)
+    return max(min(by_memory, threads // tiling.threads, 16), 1)
 
 
 def patch_instructions(tiling: Tiling) -> float:
@@ -39,12 +45,12 @@ def patch_instructions(tiling: Tiling) -> float:
     reach = (knobs.columns * axis.step + (tiling.chunk[WIDTH] - 1) * axis.dilation) / axis.spread
     columns = _touched(tiling, WIDTH)
     loads = columns if layer.channels_last else min(reach / source_read + 1, columns)
-    per_chunk = tiling.products + rows * (columns * knobs.vector * conversions + 1.3 * loads)
+    per_chunk = tiling.products + rows * (columns * knobs.vector * conversions + LOAD * loads)
     elements, chunks = math.prod(tiling.patch), math.prod(tiling.chunks)
     if layer.sums_filter:
-        return chunks * (per_chunk + elements * (conversions + 1.3 / target_read) + 30)
+        return chunks * (per_chunk + elements * (conversions + LOAD / target_read) + 30)
     weights = math.prod(tiling.chunk) * knobs.vector / 3
-    return chunks * (per_chunk + weights + 8) + elements * (conversions / 2 + 1.3 / target_read) + 20
+    return chunks * (per_chunk + weights + 8) + elements * (conversions / 2 + LOAD / target_read) + 20
 
 
 def _touched(tiling: Tiling, n: int) -> int:
@@ -53,19 +59,30 @@ def _touched(tiling: Tiling, n: int) -> int:
     return min(((count - 1) * axis.step + (taps - 1) * axis.dilation) // axis.spread + 1, count * taps)
 
 
-def cost(tiling: Tiling) -> float:
-    """For one image of a large batch."""
-    layer, knobs = tiling.layer, tiling.knobs
-    source_copy, target_copy = tiling.copy_widths
-    copies = math.prod(tiling.source_extents) / source_copy + math.prod(tiling.tile) / target_copy
-    per_thread = knobs.passes * patch_instructions(tiling) / tiling.crews + 110
-    warps = knobs.resident * tiling.threads / WARP
-    compute = math.prod(tiling.tiles) * (tiling.threads * per_thread + 6 * copies)
-    compute *= (1 + 2 / warps) * (1 + 0.12 * max(tiling.products / 700 - 1, 0))
-    elements = math.prod(a.source for a in layer.axes) + math.prod(a.target for a in layer.axes)
+def cost(tiling: Tiling, gpu: Gpu) -> float:
+    """The time of the whole layer."""
+    layer, knobs, itemsize = tiling.layer, tiling.knobs, tiling.layer.dtype.itemsize
+    tiles = layer.images * math.prod(tiling.tiles)
+    turns = blocks(tiles, gpu.multiprocessors)
+    at_once = min(resident(tiling, gpu, tiling.unpadded_bytes * 17 // 16), turns)
+
+    source, target = math.prod(tiling.source_extents), math.prod(tiling.tile)
+    copies = source / tiling.copy_widths[0] + target / tiling.copy_widths[1]
+    per_thread = knobs.passes * patch_instructions(tiling) / tiling.crews + 15
+    arithmetic = turns * gpu.multiprocessors * (tiling.threads * per_thread + COPY * copies)
+    # The schedulers should have equal shares of the warps, and each more than one.
+    warps = at_once * tiling.threads / WARP
+    arithmetic *= max((round_up(int(warps), SCHEDULERS) / warps) ** 0.4 * (1 + 0.5 / warps), 7 / warps)
+
+    # What tiles read twice comes from the cache. Short runs of bytes come more slowly.
+    arrays = math.prod(a.source for a in layer.axes) + math.prod(a.target for a in layer.axes)
+    memory = BYTE * itemsize * (layer.images * arrays + 0.11 * tiles * (source + target))
     inner = layer.order[0]
-    run = tiling.tile[inner] * layer.dtype.itemsize
-    memory = BYTE * elements * layer.dtype.itemsize * (1 + 8 / run if tiling.tiles[inner] > 1 else 1)
-    work = knobs.resident * tiling.threads * per_thread
-    overlap = 1 if knobs.buffers == 2 else 1 + 0.2 / knobs.resident
-    return float((compute**2.5 + memory**2.5) ** 0.4 * (1 + work / 2e7) * overlap)
+    if tiling.tiles[inner] > 1:
+        memory *= 1 + 10 / (tiling.tile[inner] * itemsize)
+
+    together = (arithmetic**2.4 + memory**2.4) ** (1 / 2.4)  # the larger, or more if they are close
+    waiting = (0.11 if knobs.buffers == 2 else 0.21) / at_once
+    first_and_last = 0.16 * at_once / turns  # nothing overlaps these tiles' copies
+    filters = knobs.channels * layer.taps * (PARTIAL_SUM if layer.sums_filter else WEIGHT)
+    return float(together * (1 + waiting + first_and_last) + at_once * gpu.multiprocessors * filters)

@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 from cydnn.runtime import devices, driver
 
-REGISTERS = 65536  # of a multiprocessor, on every GPU that we support
+REGISTERS, SCHEDULERS = 65536, 4  # of a multiprocessor, on every GPU that we support
 
 
 class Gpu(NamedTuple):

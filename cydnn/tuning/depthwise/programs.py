@@ -41,7 +41,7 @@ class Kernel:
         weights = math.prod(self.problem.w.shape)
         if layer.sums_filter and self.terms.workspace_limit is not None:
             splits = max(min(splits, self.terms.workspace_limit // (4 * weights)), 1)
-        grids, workspace_size, adders = [tiling.tiles[CHANNEL] * splits], 0, _adders(splits // 4)
+        grids, workspace_size, adders = [tiling.tiles[CHANNEL] * splits], 0, _adders(splits // 8)
         if layer.sums_filter and splits > 1:
             grids.append(packing.blocks(weights * adders, tiling.threads))
             workspace_size = 4 * weights * splits
@@ -50,7 +50,8 @@ class Kernel:
             self._images([axis.target for axis in layer.axes]),
             tiling.first,
             *map(packing.divider, tiling.tiles),
-            (layer.images * math.prod(tiling.tiles[DEPTH:]), splits, layer.flips, adders),
+            (layer.images * math.prod(tiling.tiles[DEPTH:]), splits, layer.flips),
+            packing.divider(adders),
             (self.problem.direction == "backward_data",),
         )
         program = Program(
@@ -116,7 +117,7 @@ class Kernel:
         ]
         return {
             "ROUND": at_once,
-            "ADDERS": _adders(tiling.team // at_once),
+            "ADDERS": _adders(tiling.team // min(at_once, 16)),
             "is_ragged": tuple(map(int, ragged)),
         }
 

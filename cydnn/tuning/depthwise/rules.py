@@ -1,21 +1,21 @@
-"""Which knobs to try for a layer. The batch plays no part, so that a new one compiles nothing."""
+"""Which knobs to try for a layer."""
 
 from __future__ import annotations
 
 import math
-from collections import Counter
 from collections.abc import Iterable, Iterator
 from functools import lru_cache
 from itertools import islice, product
 
-from cydnn._kernels.packing import VECTOR_BYTES, blocks
+from cydnn._kernels.packing import blocks
 from cydnn.tuning.depthwise import costs
 from cydnn.tuning.depthwise.gpus import Gpu
-from cydnn.tuning.depthwise.layers import CHANNEL, DEPTH, HEIGHT, WIDTH, Layer
+from cydnn.tuning.depthwise.layers import Axis, Layer
 from cydnn.tuning.depthwise.tiling import Knobs, Tiling, round_up
 
 SEARCHED = 6  # the tilings that a search compiles
-PATCHES = 6  # the kinds of patch for which tiles are considered
+USUAL_ELEMENTS = 1 << 23  # the default is chosen for a batch with a target of about this size
+BLOCK_SIZES = 64, 128, 256
 
 
 def is_worth_compiling(layer: Layer) -> bool:
@@ -24,86 +24,127 @@ def is_worth_compiling(layer: Layer) -> bool:
 
 
 def has_tiling(layer: Layer, gpu: Gpu) -> bool:
-    return any(Tiling(layer, knobs).flaw(gpu) is None for knobs in _candidates(layer))
+    return any(Tiling(layer, knobs).flaw(gpu) is None for knobs in _candidates(_usual(layer)))
 
 
 def tilings(layer: Layer, gpu: Gpu) -> Iterator[Tiling]:
-    """The likeliest to be fast first. Each later one tends to differ in its patch."""
-    left = dict(_costs(layer._replace(images=1), gpu))
-    for _ in range(SEARCHED):
-        ranked = (Tiling(layer, knobs) for knobs in sorted(left, key=left.__getitem__))
-        best = next((tiling for tiling in ranked if tiling.flaw(gpu) is None), None)
-        if best is None:
-            return
-        yield best
-        del left[best.knobs]
-        for knobs in left:
-            if (knobs.rows, knobs.columns) == (best.knobs.rows, best.knobs.columns):
-                left[knobs] *= 1.05
+    """The default, and then those that are likeliest to be fast for this very batch."""
+    default = next(_best_first(layer, _usual(layer), gpu), None)
+    if default is not None:
+        yield default
+        others = (tiling for tiling in _best_first(layer, layer, gpu) if tiling != default)
+        yield from islice(others, SEARCHED - 1)
+
+
+def _usual(layer: Layer) -> Layer:
+    """One layer that stands for all batches and for similar lengths, so that they share a kernel."""
+
+    def rounded(axis: Axis) -> Axis:
+        if axis.target <= 128:
+            return axis
+        target = round_up(axis.target, 1 << (axis.target.bit_length() - 3))
+        return axis._replace(target=target, source=blocks(target * axis.step, axis.spread))
+
+    channel, *spatial = layer.axes
+    axes = channel, *map(rounded, spatial)
+    return layer._replace(axes=axes, images=blocks(USUAL_ELEMENTS, math.prod(a.target for a in axes)))
+
+
+def _best_first(layer: Layer, model: Layer, gpu: Gpu) -> Iterator[Tiling]:
+    """The tilings that fit, by their cost for `model`. A patch that has come up counts as slower."""
+    left = dict(_costs(model, gpu))
+    while left:
+        knobs = min(left, key=left.__getitem__)
+        del left[knobs]
+        tiling = Tiling(layer, knobs)
+        if tiling.flaw(gpu) is None:
+            yield Tiling(
+                layer, knobs._replace(resident=costs.resident(tiling, gpu, tiling.shared_memory))
+            )
+            for other in left:
+                if (other.rows, other.columns) == (knobs.rows, knobs.columns):
+                    left[other] *= 1.04
 
 
 @lru_cache(64)
 def _costs(layer: Layer, gpu: Gpu) -> dict[Knobs, float]:
-    found = {}
-    for knobs in _candidates(layer):
-        knobs = knobs._replace(resident=costs.resident(Tiling(layer, knobs), gpu))
-        found[knobs] = costs.cost(Tiling(layer, knobs))
-    return found
+    return {knobs: costs.cost(Tiling(layer, knobs), gpu) for knobs in dict.fromkeys(_candidates(layer))}
+
+
+def _share(total: int, size: int, unit: int = 1) -> int:
+    """The least multiple of `unit` that covers `total` in as many parts as `size` does."""
+    return round_up(blocks(total, blocks(total, size)), unit)
 
 
 def _shares(total: int, sizes: Iterable[int], unit: int = 1) -> list[int]:
-    """For each size, the least multiple of `unit` that covers `total` in as many parts."""
-    return sorted({round_up(blocks(total, blocks(total, size)), unit) for size in sizes})
+    return sorted({_share(total, size, unit) for size in sizes})
 
 
 def _patches(layer: Layer) -> list[Knobs]:
-    """Those that take the fewest instructions, each as a tile of one patch."""
+    """Of small, middling and large patches, those with the fewest instructions, each as a whole tile."""
     channel, depth, height, width = layer.axes
-    vectors = [2, 1] if layer.channels_last and channel.target % 2 == 0 else [1]
-    rows = _shares(height.length, (1, 2, 4, 8), height.spread)
-    columns = {*_shares(width.length, (1, 4, 8, 16, 28), width.spread)}
+    vectors = (2, 1) if layer.channels_last and channel.target % 2 == 0 else (1,)
+    rows = _shares(height.length, (1, 2, 4, 7, 8), height.spread)
+    columns = _shares(width.length, (1, 4, 8, 16, 28), width.spread)
     if not layer.channels_last:  # even sizes are read as vectors
-        columns |= {
+        columns += [
             round_up(size, width.spread) for size in (2, 4, 8, 16, 24) if size < 2 * width.length
-        }
-    taps = {min(count, 64) for count in (layer.taps, height.window * width.window, width.window)}
-    found = {}
-    for vector, high, wide, unrolled in product(vectors, rows, sorted(columns), sorted(taps)):
+        ]
+    taps = sorted(
+        {min(count, 64) for count in (layer.taps, height.window * width.window, width.window)}
+    )
+    instructions = {}
+    for vector, high, wide, unrolled in product(vectors, rows, columns, taps):
         knobs = Knobs(vector, depth.spread, high, wide, vector, high, wide, unrolled, 1, 1, 1, 1)
         tiling = Tiling(layer, knobs)
-        excess = max(costs.registers(tiling) / 128, tiling.products / 1400, 1)
-        found[knobs] = costs.patch_instructions(tiling) * math.prod(tiling.tiles) * excess
-    smallest = min(found, key=lambda knobs: (knobs.vector * knobs.rows * knobs.columns, knobs.taps))
-    return [*sorted(found, key=found.__getitem__)[:PATCHES], smallest]
+        excess = max(costs.registers(tiling) / 128, tiling.products / 1600, 1)
+        instructions[knobs] = costs.patch_instructions(tiling) * math.prod(tiling.tiles) * excess**2
+    ranked, chosen = sorted(instructions, key=instructions.__getitem__), []
+    for most, count in (64, 2), (32, 2), (16, 1):
+        fitting = [k for k in ranked if k.vector * k.rows * k.columns <= most and k not in chosen]
+        chosen += fitting[:count]
+    return [
+        *chosen,
+        min(ranked, key=lambda knobs: (knobs.vector * knobs.rows * knobs.columns, knobs.taps)),
+    ]
 
 
 def _candidates(layer: Layer) -> Iterator[Knobs]:
-    """Tiles of the best patches. All sizes but one are tried, and that one fills the block."""
-    channel, depth, height, width = layer.axes
-    depths = _shares(depth.length, (1, 4, 16), depth.spread)
+    tiles_of = _tiles_of_pixels if layer.channels_last else _tiles_of_planes
+    depth = layer.axes[1]
     for patch in _patches(layer):
         yield patch  # the last resort, where a window leaves room for no more
         crews = Tiling(layer, patch).crews
-        passes = (1, 2) if crews == 1 else (2, 8)
-        if layer.channels_last:
-            unit = max(layer.widest_vector(channel.target), patch.vector)
-            wanted = [size * VECTOR_BYTES // layer.dtype.itemsize for size in (1, 2, 4, 6, 8)]
-            sizes = _shares(channel.target, wanted, unit)
-            widths = _shares(width.length, [n * patch.columns for n in (1, 2, 4, 16)], patch.columns)
-        else:
-            sizes = _shares(height.length, [n * patch.rows for n in (2, 8, 64)], patch.rows)
-            widths = _shares(width.length, [n * patch.columns for n in (16, 32)], patch.columns)
-        for size, deep, wide, threads, turns in product(sizes, depths, widths, (64, 128, 256), passes):
-            across = crews * deep // depth.spread * wide // patch.columns
-            knobs = patch._replace(depth=deep, width=wide)
-            if layer.channels_last:
-                room = max(threads * turns // (across * size // patch.vector), 1)
-                (high,) = _shares(height.length, [room * patch.rows], patch.rows)
-                knobs = knobs._replace(channels=size, height=high)
-            else:
-                team = blocks(across // crews * size // patch.rows, turns)
-                (channels,) = _shares(channel.target, [max(threads // (crews * team), 1)])
-                knobs = knobs._replace(channels=channels, height=size)
-            turns = min(turns, math.prod(Tiling(layer, knobs).patches[DEPTH:]))
-            for buffers in (1, 2):
-                yield knobs._replace(passes=turns, buffers=buffers)
+        for deep, passes in product(
+            _shares(depth.length, (2, 4, 16), depth.spread), (1,) if crews == 1 else (2, 14)
+        ):
+            rooms = [threads * passes // (crews * deep // depth.spread) for threads in BLOCK_SIZES]
+            for knobs in tiles_of(layer, patch._replace(depth=deep, passes=passes), rooms):
+                yield knobs._replace(buffers=2)
+                yield knobs
+
+
+def _tiles_of_pixels(layer: Layer, patch: Knobs, rooms: list[int]) -> Iterator[Knobs]:
+    """For NHWC: some channels and columns, and as many rows as fill a room of so many patches."""
+    channel, _, height, width = layer.axes
+    unit = max(layer.widest_vector(channel.target), patch.vector)
+    wanted = [nbytes // layer.dtype.itemsize for nbytes in (16, 32, 64, 96, 128, 192)]
+    widths = _shares(width.length, [n * patch.columns for n in (1, 2, 4, 8)], patch.columns)
+    for channels, wide, room in product(_shares(channel.target, wanted, unit), widths, rooms):
+        count = room // (channels // patch.vector * wide // patch.columns)
+        if count or room == rooms[-1]:
+            high = _share(height.length, max(count, 1) * patch.rows, patch.rows)
+            yield patch._replace(channels=channels, height=high, width=wide)
+
+
+def _tiles_of_planes(layer: Layer, patch: Knobs, rooms: list[int]) -> Iterator[Knobs]:
+    """For NCHW: some long rows, and as many channels as fill a room of so many patches."""
+    channel, _, height, width = layer.axes
+    heights = _shares(height.length, [n * patch.rows for n in (1, 2, 4, 8, 64)], patch.rows)
+    widths = _shares(width.length, [n * patch.columns for n in (16, 32)], patch.columns)
+    for high, wide, room in product(heights, widths, rooms):
+        count = room // round_up(high // patch.rows * wide // patch.columns, patch.passes)
+        if count or room == rooms[-1]:
+            yield patch._replace(
+                channels=_share(channel.target, max(count, 1)), height=high, width=wide
+            )

@@ -218,11 +218,12 @@ class Tiling:
         return self.lanes * self.crews * (self.team | 1) * 4
 
     def splits(self, multiprocessors: int) -> int:
-        """How many blocks share the tiles of one group of channels."""
-        tiles = self.layer.images * math.prod(self.tiles[DEPTH:])
-        at_once = self.knobs.resident * multiprocessors
-        most = max(self.knobs.waves * at_once // self.tiles[CHANNEL], 1)
-        return min(tiles, most)
+        """How many blocks share the tiles of one group of channels. They nearly fill their last wave."""
+        groups, wave = self.tiles[CHANNEL], self.knobs.resident * multiprocessors
+        for waves in range(self.knobs.waves, self.knobs.waves + 8):
+            if waves * wave % groups <= 0.08 * waves * wave:
+                break
+        return min(max(waves * wave // groups, 1), self.layer.images * math.prod(self.tiles[DEPTH:]))
 
     def flaw(self, gpu: Gpu) -> str | None:
         """Why these knobs cannot run the layer, if they cannot."""

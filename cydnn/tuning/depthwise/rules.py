@@ -81,32 +81,29 @@ def _shares(total: int, sizes: Iterable[int], unit: int = 1) -> list[int]:
 
 
 def _patches(layer: Layer) -> list[Knobs]:
-    """Of small, middling and large patches, those with the fewest instructions, each as a whole tile."""
+    """Of large, middling and small patches, those with the fewest instructions. Each is a tile."""
     channel, depth, height, width = layer.axes
     vectors = (2, 1) if layer.channels_last and channel.target % 2 == 0 else (1,)
     rows = _shares(height.length, (1, 2, 4, 7, 8), height.spread)
     columns = _shares(width.length, (1, 4, 8, 16, 28), width.spread)
     if not layer.channels_last:  # even sizes are read as vectors
-        columns += [
-            round_up(size, width.spread) for size in (2, 4, 8, 16, 24) if size < 2 * width.length
-        ]
-    taps = sorted(
-        {min(count, 64) for count in (layer.taps, height.window * width.window, width.window)}
-    )
+        columns += [round_up(n, width.spread) for n in (2, 4, 8, 16, 24) if n < 2 * width.length]
+    taps = sorted({min(n, 64) for n in (layer.taps, height.window * width.window, width.window)})
     instructions = {}
     for vector, high, wide, unrolled in product(vectors, rows, columns, taps):
-        knobs = Knobs(vector, depth.spread, high, wide, vector, high, wide, unrolled, 1, 1, 1, 1)
+        knobs = Knobs(vector, depth.spread, high, wide, vector, high, wide, unrolled)
         tiling = Tiling(layer, knobs)
         excess = max(costs.registers(tiling) / 128, tiling.products / 1600, 1)
         instructions[knobs] = costs.patch_instructions(tiling) * math.prod(tiling.tiles) * excess**2
-    ranked, chosen = sorted(instructions, key=instructions.__getitem__), []
+
+    def size(knobs: Knobs) -> int:
+        return knobs.vector * knobs.rows * knobs.columns
+
+    ranked = sorted(instructions, key=instructions.__getitem__)
+    chosen: list[Knobs] = []
     for most, count in (64, 2), (32, 2), (16, 1):
-        fitting = [k for k in ranked if k.vector * k.rows * k.columns <= most and k not in chosen]
-        chosen += fitting[:count]
-    return [
-        *chosen,
-        min(ranked, key=lambda knobs: (knobs.vector * knobs.rows * knobs.columns, knobs.taps)),
-    ]
+        chosen += [knobs for knobs in ranked if size(knobs) <= most and knobs not in chosen][:count]
+    return [*chosen, min(ranked, key=lambda knobs: (size(knobs), knobs.taps))]
 
 
 def _candidates(layer: Layer) -> Iterator[Knobs]:

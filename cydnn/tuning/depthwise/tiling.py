@@ -34,10 +34,10 @@ class Knobs(NamedTuple):
     rows: int
     columns: int
     taps: int
-    passes: int
-    buffers: int
-    resident: int
-    waves: int
+    passes: int = 1
+    buffers: int = 1
+    resident: int = 1
+    waves: int = 1
 
 
 class Box(NamedTuple):
@@ -218,7 +218,7 @@ class Tiling:
         return self.lanes * self.crews * (self.team | 1) * 4
 
     def splits(self, multiprocessors: int) -> int:
-        """How many blocks share the tiles of one group of channels. They nearly fill their last wave."""
+        """How many blocks share the tiles of one group of channels. They fill the last wave."""
         groups, wave = self.tiles[CHANNEL], self.knobs.resident * multiprocessors
         for waves in range(self.knobs.waves, self.knobs.waves + 8):
             if waves * wave % groups <= 0.08 * waves * wave:

@@ -51,6 +51,13 @@ class Remap:
         wider = Layout(source.dtype, source.shape + (1,) * more, source.strides + (0,) * more)
         return cls(wider, result, every, start)
 
+    @classmethod
+    def window(cls, source: Layout, result: Layout, start: Ints) -> Self:
+        """The result is a box of the source from the index `start` on, and may reach outside it."""
+        return cls(
+            source, result, [[Digit(size, {a: 1})] for a, size in enumerate(result.shape)], start
+        )
+
     def mirrored(self, axes: Sequence[int]) -> Self:
         """The same, but that it walks these axes of the source from their other ends."""
 

@@ -5,29 +5,45 @@ from __future__ import annotations
 from collections.abc import Callable
 from dataclasses import dataclass
 from functools import partial
-from typing import TYPE_CHECKING, Final, Literal, TypeAlias
+from typing import TYPE_CHECKING, NamedTuple
 
 from cydnn import ops
-from cydnn._calls.families.convolution import Convolution
+from cydnn._calls.families.convolution import Convolution, check_settings
+from cydnn._calls.families.filter import Filter
+from cydnn._calls.families.tensor import Tensor
+from cydnn._calls.generated import types as t
 from cydnn._calls.keys import ByValue
-from cydnn._calls.operands import apart, operands, result, spec
-from cydnn.descriptors.convolution import ConvolutionDescriptor
+from cydnn._calls.operands import spec
+from cydnn._kernels.parts import Part, Role
+from cydnn.descriptors.activation import ActivationDescriptor
+from cydnn.functional import _planned
 from cydnn.functional._activation import ActivationLike, as_activation
 from cydnn.functional._layouts import Images, by_channel
 from cydnn.functional._operation import MAX_RECIPES, Operation, Recipe, filled
+from cydnn.functional._padding import Border, Ends, Padding, ends_of
+from cydnn.functional._planned import Planned, Shortcut
 from cydnn.runtime.arguments import each_axis, real_type
-from cydnn.runtime.errors import ArgumentError, Error
+from cydnn.runtime.errors import ArgumentError
 from cydnn.runtime.layouts import Ints, Layout, as_int, as_ints
+from cydnn.tuning.convolution import ConvolutionProblem
+from cydnn.tuning.epilogue import Epilogue
+from cydnn.tuning.fused import FusedConvolutionProblem
 from cydnn.typing import Array, IntsLike, MathType, Out
 
 if TYPE_CHECKING:
-    from cydnn._calls.extents import Snapshot
     from cydnn._calls.generated.types import cudnnMathType_t
     from cydnn.descriptors.handle import Handle
-    from cydnn.descriptors.tensor import TensorDescriptor
 
 
-Padding: TypeAlias = IntsLike | Literal["valid", "same"]
+_MODE = t.CUDNN_CROSS_CORRELATION
+_add = ops.Formula(lambda images, bias: images + bias, name="add")
+
+
+class _Axis(NamedTuple):
+    stride: int
+    dilation: int
+    reach: int  # the elements that a window covers
+    padding: Ends
 
 
 @dataclass
@@ -40,22 +56,14 @@ class _Settings:
     groups: int
     math_type: MathType | cudnnMathType_t
 
-    def resolved(self, w: Ints) -> tuple[Ints, Ints, Ints]:
-        """Stride, padding and dilation, with a value for each spatial axis of the weight."""
+    def axes(self, w: Ints) -> list[_Axis]:
+        """The settings of each spatial axis of the weight."""
         ndim = len(w) - 2
         stride = each_axis(self.stride, "stride", ndim)
         dilation = each_axis(self.dilation, "dilation", ndim)
-        padding = 0 if self.padding == "valid" else self.padding
-        if padding == "same":
-            reach = [step * (size - 1) for step, size in zip(dilation, w[2:], strict=True)]
-            if max(stride) > 1 or any(total % 2 for total in reach):
-                covered = tuple(n + 1 for n in reach)
-                raise ArgumentError(
-                    f"padding='same' needs a stride of 1 and an odd window, since cuDNN pads both ends "
-                    f"alike; the stride is {stride}, and the window covers {covered}"
-                )
-            padding = [total // 2 for total in reach]
-        return stride, each_axis(padding, "padding", ndim), dilation
+        check_settings((0,) * ndim, stride, dilation, _MODE, t.CUDNN_DATA_FLOAT)
+        reach = tuple(step * (size - 1) + 1 for step, size in zip(dilation, w[2:], strict=True))
+        return list(map(_Axis, stride, dilation, reach, ends_of(self.padding, reach, stride)))
 
 
 @dataclass
@@ -73,20 +81,36 @@ class _Backward(_Settings):
 
 
 class _Geometry:
-    """A convolution of x by w, which gives y: their layouts and descriptors."""
+    """A convolution of x by w, which gives y: their layouts, and the problem of one direction.
 
-    def __init__(self, images: Images, x: Ints, w: Ints, settings: _Settings) -> None:
-        stride, padding, dilation = settings.resolved(w)
-        groups, math_type, sums = settings.groups, settings.math_type, real_type(images.dtype)
-        mode: Final = "cross_correlation"
-        given = Convolution.of(padding, stride, dilation, groups, mode, sums, math_type, images.ndim)
-        y, row = given.output_shape(x, w), images.for_cudnn
-        self.conv = ConvolutionDescriptor(
-            row(padding, 0), row(stride), row(dilation), groups, mode, sums, math_type
+    With a `border`, the problem's x is a copy that has the padding which cuDNN cannot give.
+    """
+
+    def __init__(self, images: Images, x: Ints, w: Ints, settings: _Settings, direction: str) -> None:
+        axes, dtype, format, row = settings.axes(w), images.dtype, images.format, images.for_cudnn
+        stride, dilation = tuple(a.stride for a in axes), tuple(a.dilation for a in axes)
+        shares = [a.padding.shared(n, a.reach, a.stride) for a, n in zip(axes, x[2:], strict=True)]
+        padding, rest = zip(*shares, strict=True)
+        padded = (*x[:2], *(size + sum(ends) for size, ends in zip(x[2:], rest, strict=True)))
+        others = settings.groups, _MODE, real_type(dtype), settings.math_type
+        given = Convolution.of(padding, stride, dilation, *others, images.ndim)
+        y = given.output_shape(padded, w)
+        self.x, self.w, self.y = images.layout(x), Layout.packed(dtype, w, format), images.layout(y)
+        self.problem = ConvolutionProblem(
+            direction,
+            given._replace(padding=row(padding, 0), stride=row(stride), dilation=row(dilation)),
+            Tensor.of(images.cudnn_shape(padded), dtype, format),
+            Filter.of(images.cudnn_shape(w), dtype, format),
+            Tensor.of(images.cudnn_shape(y), dtype, format),
         )
-        self.x, self.x_desc = images.layout(x), images.tensor(x)
-        self.w, self.w_desc = Layout.packed(images.dtype, w, images.format), images.filter(w)
-        self.y, self.y_desc = images.layout(y), images.tensor(y)
+        self.border = None
+        if padded != x:
+            start = (0, 0, *row(tuple(ends.before for ends in rest), 0))
+            inner = Layout.packed(dtype, images.cudnn_shape(x), format)
+            self.border = Border(inner, self.problem.x.layout, start)
+
+    def padded(self, handle: Handle, x: Array) -> Array:
+        return x if self.border is None else self.border.added(handle, x)
 
 
 def _images(name: str, layout: Layout, w: Ints, w_format: str | None = None) -> Images:
@@ -99,61 +123,79 @@ def _images(name: str, layout: Layout, w: Ints, w_format: str | None = None) -> 
     return images
 
 
-def _bias(images: Images, channels: int) -> tuple[Layout, TensorDescriptor]:
-    return Layout.packed(images.dtype, (channels,)), images.tensor((1, channels, *[1] * images.ndim))
+class _Convolving:
+    """The run of a forward convolution, with whatever follows its sums."""
+
+    def __init__(
+        self, name: str, g: _Geometry, has_bias: bool, adds: bool, activation: ActivationLike
+    ) -> None:
+        self.geometry, self.bias = g, Layout.packed(g.w.dtype, g.w.shape[:1])
+        function, plain = as_activation(activation), g.problem
+        self.zeros = None
+        if not has_bias and not adds and function is None:
+            self.planned = Planned(name, plain)
+            return
+        if not has_bias:
+            self.zeros = spec(self.bias)
+        contents = (function or ActivationDescriptor("identity")).contents
+        bias_shape = (1, *self.bias.shape, *[1] * len(plain.y.shape[2:]))
+        bias = Tensor.of(bias_shape, plain.y.data_type, plain.w.format_name)
+        epilogue = Epilogue(contents, 1.0, 1.0 if adds else None)
+        self.planned = Planned(name, FusedConvolutionProblem(plain, bias, epilogue))
+
+    def __call__(
+        self, handle: Handle, x: Array, w: Array, b: Array | None, z: Array | None, y: Array
+    ) -> None:
+        if self.zeros is not None:
+            b = filled(handle, self.zeros, 0)
+        added = (array for array in (b, z) if array is not None)
+        self.planned(handle, self.geometry.padded(handle, x), w, *added, y)
 
 
 def _forward(
-    x: Layout, w: Layout, bias: Layout | None, residual: Layout | None, settings: _Forward
+    name: str, x: Layout, w: Layout, bias: Layout | None, residual: Layout | None, settings: _Forward
 ) -> Recipe:
     images = _images("input", x, w.shape, w.format)
-    g = _Geometry(images, images.shape("input", x.shape), w.shape, settings)
-    (b, b_desc), activation = _bias(images, w.shape[0]), as_activation(settings.activation)
-    x_desc, w_desc, y_desc, zeros = g.x_desc, g.w_desc, g.y_desc, spec(b)
-    forward, fused = g.conv.forward, g.conv.forward_bias_activation
-
-    def run_plain(handle: Handle, x: Array, w: Array, b: None, z: None, y: Array) -> None:
-        forward(handle, x_desc, x, w_desc, w, y_desc, y)
-
-    def run_fused(
-        handle: Handle, x: Array, w: Array, b: Array | None, z: Array | None, y: Array
-    ) -> None:
-        b = filled(handle, zeros, 0) if b is None else b
-        fused(handle, x_desc, x, w_desc, w, b_desc, b, y_desc, y, activation=activation, z=z)
-
-    plain = bias is None and residual is None and activation is None
-    return Recipe(run_plain if plain else run_fused, [g.x, g.w, b, g.y], [g.y], in_place=[3])
+    g = _Geometry(images, images.shape("input", x.shape), w.shape, settings, "forward")
+    run = _Convolving(name, g, bias is not None, residual is not None, settings.activation)
+    return Recipe(run, [g.x, g.w, run.bias, g.y], [g.y], in_place=[3])
 
 
-def _to_input(images: Images, x: Ints, w: Layout, settings: _Backward) -> Recipe:
-    g, deterministic = _Geometry(images, x, w.shape, settings), bool(settings.deterministic)
-    b, b_desc = _bias(images, x[1])
+def _to_input(name: str, images: Images, x: Ints, w: Layout, settings: _Backward) -> Recipe:
+    g = _Geometry(images, x, w.shape, settings, "backward_data")
+    planned = Planned(name, g.problem, bool(settings.deterministic))
+    by_channel = Role(Layout.packed(images.dtype, (x[1], *[1] * images.ndim)))
 
     def run(handle: Handle, dy: Array, w: Array, b: Array | None, dx: Array) -> None:
-        arrays = g.w_desc, w, g.y_desc, dy, g.x_desc, dx
-        g.conv.backward_data(handle, *arrays, deterministic=deterministic)
+        if g.border is None:
+            planned(handle, w, dy, dx)
+        else:
+            planned(handle, w, dy, padded := g.border.empty(handle))
+            g.border.crop(handle, padded, dx)
         if b is not None:
-            handle.add_tensor(b_desc, b, g.x_desc, dx)
+            _add(dx, Part(b, by_channel), out=dx, handle=handle)
 
-    return Recipe(run, [g.y, g.w, b], [g.x])
+    return Recipe(run, [g.y, g.w, Layout.packed(images.dtype, x[1:2])], [g.x])
 
 
-def _backward_input(dy: Layout, w: Layout, bias: None, settings: _Backward) -> Recipe:
+def _backward_input(name: str, dy: Layout, w: Layout, bias: None, settings: _Backward) -> Recipe:
     images = _images("grad_output", dy, w.shape, w.format)
-    return _to_input(images, images.shape("input_size", settings.size), w, settings)
+    return _to_input(name, images, images.shape("input_size", settings.size), w, settings)
 
 
-def _transpose(x: Layout, w: Layout, bias: Layout | None, settings: _Backward) -> Recipe:
+def _transpose(name: str, x: Layout, w: Layout, bias: Layout | None, settings: _Backward) -> Recipe:
     images = _images("input", x, w.shape, w.format)
     count, channels, *space = images.shape("input", x.shape)
-    stride, padding, dilation = settings.resolved(w.shape)
+    axes = settings.axes(w.shape)
+    stride = tuple(axis.stride for axis in axes)
     if channels != w.shape[0]:
         raise ArgumentError(
             f"the input has {channels} channels, so the weight must be ({channels}, K / groups, "
             f"window), not {w.shape}"
         )
-    axes = zip(space, w.shape[2:], padding, stride, dilation, strict=True)
-    least = tuple((n - 1) * step - 2 * pad + d * (width - 1) + 1 for n, width, pad, step, d in axes)
+    least = tuple(
+        (n - 1) * a.stride - sum(a.padding) + a.reach for n, a in zip(space, axes, strict=True)
+    )
     output_padding = each_axis(settings.output_padding, "output_padding", images.ndim)
     if settings.size is None:
         sizes = tuple(n + more for n, more in zip(least, output_padding, strict=True))
@@ -169,17 +211,19 @@ def _transpose(x: Layout, w: Layout, bias: Layout | None, settings: _Backward) -
             f"output_padding below the stride {stride}"
         )
     shape = count, w.shape[1] * as_int(settings.groups, "groups"), *sizes
-    return _to_input(images, shape, w, settings)
+    return _to_input(name, images, shape, w, settings)
 
 
-def _backward_weight(x: Layout, dy: Layout, settings: _Backward, name: str = "input") -> Recipe:
-    shape, deterministic = as_ints(settings.size, "weight_size"), bool(settings.deterministic)
-    images = _images(name, x, shape)
-    g = _Geometry(images, images.shape(name, x.shape), shape, settings)
+def _backward_weight(
+    name: str, x: Layout, dy: Layout, settings: _Backward, x_name: str = "input"
+) -> Recipe:
+    shape = as_ints(settings.size, "weight_size")
+    images = _images(x_name, x, shape)
+    g = _Geometry(images, images.shape(x_name, x.shape), shape, settings, "backward_filter")
+    planned = Planned(name, g.problem, bool(settings.deterministic))
 
     def run(handle: Handle, x: Array, dy: Array, dw: Array) -> None:
-        arrays = g.x_desc, x, g.y_desc, dy, g.w_desc, dw
-        g.conv.backward_filter(handle, *arrays, deterministic=deterministic)
+        planned(handle, g.padded(handle, x), dy, dw)
 
     return Recipe(run, [g.x, g.y], [g.w])
 
@@ -193,29 +237,38 @@ def _backward_bias(dy: Layout) -> Recipe:
     return Recipe(run, [dy], [Layout.packed(dy.dtype, dy.shape[1:2])])
 
 
-_CONV = Operation("conv", _forward, "input weight", "bias residual", _Forward)
-_INPUT = Operation("conv_backward_input", _backward_input, "grad_output weight", "bias", _Backward)
-_WEIGHT = Operation("conv_backward_weight", _backward_weight, "input grad_output", fields=_Backward)
+def _named(
+    name: str, describe: Callable[..., Recipe], required: str, optional: str, fields: type
+) -> Operation:
+    """An operation whose recipe is told its name, for the errors of its plans."""
+    return Operation(name, partial(describe, name), required, optional, fields)
+
+
+_CONV = _named("conv", _forward, "input weight", "bias residual", _Forward)
+_INPUT = _named("conv_backward_input", _backward_input, "grad_output weight", "bias", _Backward)
+_WEIGHT = _named("conv_backward_weight", _backward_weight, "input grad_output", "", _Backward)
 _BIAS = Operation("conv_backward_bias", _backward_bias, "grad_output")
-_TRANSPOSE = Operation("conv_transpose", _transpose, "input weight", "bias", _Backward)
-_TRANSPOSE_INPUT = Operation(
+_TRANSPOSE = _named("conv_transpose", _transpose, "input weight", "bias", _Backward)
+_TRANSPOSE_INPUT = _named(
     "conv_transpose_backward_input", _forward, "grad_output weight", "bias residual", _Forward
 )
-_TRANSPOSE_WEIGHT = Operation(
+_TRANSPOSE_WEIGHT = _named(
     "conv_transpose_backward_weight",
-    partial(_backward_weight, name="grad_output"),
+    partial(_backward_weight, x_name="grad_output"),
     "grad_output input",
-    fields=_Backward,
+    "",
+    _Backward,
 )
-_NAMES = _CONV.names
 
 
 @partial(ByValue, limit=MAX_RECIPES)
-def _shortcut(*key: object) -> tuple[Callable[..., object] | None, Snapshot]:
-    """`conv`'s run, if no array needs a copy, and its result's snapshot. Plans see to alignment."""
+def _shortcuts(*key: object) -> Shortcut:
+    """From the snapshots of `conv`'s five arrays, and its settings. Plans see to alignment."""
     recipe, inputs, outputs, is_empty = _CONV.prepared(key[:5], key[5:])
     fits = all(slot.fits for slot in (*inputs, *outputs) if slot is not None)
-    return (recipe.run if fits and not is_empty else None), outputs[0].dense
+    if not fits or is_empty or recipe.run.geometry.border is not None:
+        return Shortcut()
+    return Shortcut(recipe.run.planned, outputs[0].dense, recipe.run.zeros)
 
 
 def conv(
@@ -238,26 +291,15 @@ def conv(
         (x * w)[n, k, i] = sum over c, r of  x[n, c, i * stride + r * dilation - padding] * w[k, c, r]
 
     The weight tells whether there are 1, 2 or 3 spatial axes, and the input may lack N. `padding` may
-    be "valid" or "same". `activation` is "relu", "relu6", "elu", "sigmoid", "tanh", "silu" or an
-    `ActivationDescriptor`. float32 may run as TF32, unless `math_type` is "fma".
+    be "valid" or "same", or have a pair for an axis, as in ((top, bottom), (left, right)). `activation`
+    is "relu", "relu6", "elu", "sigmoid", "tanh", "silu" or an `ActivationDescriptor`. float32 may run
+    as TF32, unless `math_type` is "fma".
     """
-    handle, x, w, b, z, y = operands("conv", handle, _NAMES, input, weight, bias, residual, out)
-    try:
-        run, snapshot = _shortcut(
-            x, w, b, z, y, stride, padding, dilation, groups, math_type, activation
-        )
-    except Error:  # the long way names the mistake
-        run = None
-    if run is None or not (out is None or apart(out, input, weight, bias, residual)):
-        settings = stride, padding, dilation, groups, math_type, activation
+    settings = stride, padding, dilation, groups, math_type, activation
+    result: Out | None = _planned.conv(_shortcuts, handle, input, weight, bias, residual, out, settings)
+    if result is None:
         return _CONV(handle, out, (input, weight, bias, residual), settings)[0]
-    try:
-        if out is None:
-            out = result(handle, snapshot)  # type: ignore[assignment]
-        run(handle, input, weight, bias, residual, out)
-    except Error as error:
-        raise error._within("conv") from None
-    return out  # type: ignore[return-value]
+    return result
 
 
 def conv_backward_input(
@@ -325,8 +367,8 @@ def conv_transpose(
 
         y[n, k, i * stride + r * dilation - padding] += x[n, c, i] * w[c, k, r],  from y = bias
 
-    Each size is (in - 1) stride - 2 padding + dilation (window - 1) + 1 + output_padding, unless
-    `output_size` gives it.
+    Each size is (in - 1) stride - the padding of both ends + dilation (window - 1) + 1 +
+    output_padding, unless `output_size` gives it.
     """
     settings = stride, padding, dilation, groups, math_type, deterministic, output_size, output_padding
     return _TRANSPOSE(handle, out, (input, weight, bias), settings)[0]

@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from cydnn.descriptors.tensor import FilterDescriptor, TensorDescriptor
+from cydnn.descriptors.tensor import TensorDescriptor
 from cydnn.runtime.arguments import format_of
 from cydnn.runtime.errors import ArgumentError
 from cydnn.runtime.layouts import Ints, Layout, as_ints
@@ -72,8 +72,9 @@ class Images(NamedTuple):
         dtype, shape, strides = Layout.packed(self.dtype, shape, self.format)
         return Layout(dtype, shape, strides) if self.batched else Layout(dtype, shape[1:], strides[1:])
 
-    def tensor(self, shape: Ints) -> TensorDescriptor:
-        return tensor((*shape[:2], *self.for_cudnn(shape[2:])), self.dtype, self.format)
+    def cudnn_shape(self, shape: Ints) -> Ints:
+        """An empty batch is never run, but as one of 1 it lets the settings be checked."""
+        return (shape[0] or 1, shape[1], *self.for_cudnn(shape[2:]))
 
-    def filter(self, shape: Ints) -> FilterDescriptor:
-        return FilterDescriptor((*shape[:2], *self.for_cudnn(shape[2:])), self.dtype, self.format)
+    def tensor(self, shape: Ints) -> TensorDescriptor:
+        return tensor(self.cudnn_shape(shape), self.dtype, self.format)

@@ -19,7 +19,7 @@ from cydnn._calls.failures import not_supported
 from cydnn._calls.families.convolution import MODE, Convolution
 from cydnn._calls.families.convolve import DIRECTIONS, Direction
 from cydnn._calls.families.filter import Filter
-from cydnn._calls.families.tensor import Tensor, check_shape
+from cydnn._calls.families.tensor import Tensor, check_count, check_shape
 from cydnn._calls.generated import kinds
 from cydnn._calls.generated import types as t
 from cydnn._calls.options import DATA_TYPE, MATH_TYPE, DataTypeLike, FormatLike, MathTypeLike
@@ -34,6 +34,7 @@ from cydnn.tuning.keys import picked, unusual
 from cydnn.tuning.problems import Problem
 from cydnn.tuning.rewrites.equals import FLIPPING, Equal, equal_of
 from cydnn.tuning.rewrites.mending import mending
+from cydnn.tuning.rewrites.splitting import SPLITTING, Split, required
 from cydnn.tuning.rewrites.staging import Staged, Staging
 from cydnn.tuning.scratch import Operand, Sample
 from cydnn.tuning.ways import REFUSALS, TOLERANCES, Terms, Way
@@ -188,6 +189,8 @@ class ConvolutionProblem(Problem):
             for way in self._ways(handle, terms.aligned):
                 yield on_copies(way, terms, self.layouts, self.layouts)
             return
+        if split := Split.of(self):
+            yield from split.ways(handle, terms)
         only_legacy = handle.device == "cpu" or self.x.lanes > 1
         for source in [defaults.LEGACY] if only_legacy else defaults.order(self):
             yield from self._ways_from(source, handle, terms)
@@ -254,6 +257,8 @@ class ConvolutionProblem(Problem):
             return on_copies(
                 self._way(handle, terms.aligned, choice), terms, self.layouts, self.layouts
             )
+        if isinstance(choice, Rewritten) and choice.rewrite == SPLITTING:
+            return required(Split.of(self)).way(handle, terms, choice.choice)
         if isinstance(choice, Rewritten):
             equal = equal_of(self, choice.rewrite)
             if equal is None:
@@ -343,6 +348,8 @@ class ConvolutionProblem(Problem):
 
     def _descriptors(self, math_type: t.cudnnMathType_t | None = None) -> tuple[Any, ...]:
         """New descriptors, in the order of the legacy calls."""
+        for images in self.x, self.y:  # or a stride would fail as an int, which is no refusal
+            check_count(images.shape, 0)
         a, b, out = (
             (kinds.Filter if role == "w" else kinds.Tensor).create(getattr(self, role))
             for role in self._calls.roles

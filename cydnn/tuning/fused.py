@@ -37,6 +37,7 @@ from cydnn.tuning.epilogue import IDENTITY, Epilogue, epilogue_runner
 from cydnn.tuning.graph import GraphBacked, GraphProblem, check_unscaled
 from cydnn.tuning.keys import picked, unusual
 from cydnn.tuning.rewrites.equals import equal_of
+from cydnn.tuning.rewrites.splitting import SPLITTING, Split, required
 from cydnn.tuning.rewrites.staging import Staged, Staging
 from cydnn.tuning.scratch import Operand, Sample
 from cydnn.tuning.ways import Terms, Way
@@ -167,6 +168,8 @@ class FusedConvolutionProblem(GraphBacked):
     def _ways(self, handle: Handle, terms: Terms) -> Iterator[Way]:
         """Those of each source in turn, then the engines that the heuristics pass over."""
         check_unscaled(terms)
+        if split := self._split():
+            yield from split.ways(handle, terms)
         if self.convolution.x.dtype.kind not in "iu":
             is_plain = handle.device == "cpu" or terms.alignment < engines.SAFE_ALIGNMENT
             for source in defaults.fused_order(self):
@@ -188,6 +191,9 @@ class FusedConvolutionProblem(GraphBacked):
             ways = (way for way in inner._engines(handle, terms, _PREFERRED) if way.suits(terms))
             for way in islice(ways, INNER_WAYS):
                 yield staging.way(handle, terms, way)
+
+    def _split(self) -> Split | None:
+        return Split.of(self.convolution, lambda piece: replace(self, convolution=piece))
 
     def _rewritten(self, rewrite: str) -> tuple[FusedConvolutionProblem, Staging] | None:
         """After an activation, a NaN that has spread may be hidden, so no rewrite may spread one."""
@@ -220,6 +226,8 @@ class FusedConvolutionProblem(GraphBacked):
             return errata.doubted(self._graph._way(handle, terms, choice), handle, self.layouts[-1])
         if isinstance(choice, Unfused):
             return self._unfused(handle, terms, choice)
+        if isinstance(choice, Rewritten) and choice.rewrite == SPLITTING:
+            return required(self._split()).way(handle, terms, choice.choice)
         if isinstance(choice, Rewritten):
             if terms.alignment < engines.SAFE_ALIGNMENT:
                 aligned = self._way(handle, terms.aligned, choice)

@@ -17,7 +17,7 @@ if TYPE_CHECKING:
     from cydnn import Handle, Problem
 
 MAX_PROBLEMS, MAX_VERDICTS = 1 << 14, 1 << 10
-_DOUBTS = frozenset({"runtime_compilation", "doubted"})
+DOUBTS = frozenset({"runtime_compilation", "doubted"})
 _NO_ROOM = "no room"
 
 
@@ -40,7 +40,7 @@ def _verdicts_on(handle: Handle, problem: Hashable) -> dict[Hashable, str | None
 
 def runner_of(handle: Handle, problem: Problem, way: Way, terms: Terms) -> Runner:
     """The way made ready to run, if the terms allow it and its results can be trusted."""
-    if _DOUBTS.isdisjoint(way.notes) or memory.is_dry():
+    if DOUBTS.isdisjoint(way.notes) or memory.is_dry():
         return way.runner(terms)
     verdicts = _verdicts_on(handle, problem)
     key = way.choice, terms.alignment, repr(terms.alpha), repr(terms.beta)

@@ -106,6 +106,9 @@ def main():
             "Plan, DeviceArray": from_python("plan(x, w, y)", plan=plan, **ours),
             **each_library("conv.forward", kept),
             **each_library("functional.conv", "f(x, w, None, 1, 1)", f=functional.conv),
+            "functional.conv with handle=, PyTorch": from_python(
+                "f(x, w, None, 1, 1, handle=handle)", f=functional.conv, **names, **arrays["PyTorch"]
+            ),
         },
     ):
         times |= take_turns(group, ROUNDS)
@@ -124,6 +127,8 @@ def main():
         report(f"conv.forward over {peer_name}", ratio, target)
     ratio = median["functional.conv, DeviceArray"] / median["torch.conv2d"]
     report("functional.conv over torch.conv2d", ratio, 0.8)
+    ratio = median["functional.conv with handle=, PyTorch"] / median["torch.conv2d"]
+    report("functional.conv with handle=, PyTorch, over torch.conv2d", ratio, 0.7)
 
 
 if __name__ == "__main__":

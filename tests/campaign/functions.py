@@ -152,6 +152,8 @@ def batch_norm(problem, call):
 def _convolution(problem, call, direction):
     """The geometry, both inputs, the right result, its scale, and the keywords."""
     shapes, math_type = geometry.convolution(problem, least_axes=1), problem.pick("default", "fma")
+    if problem.chance(0.25):
+        shapes = geometry.Uneven(problem, shapes)
     call.precision = precision_of_products(call.dtype, math_type)
     problem.rough_default = shapes.suits_winograd or (
         direction != "forward" and call.dtype != "float32"

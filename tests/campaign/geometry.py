@@ -57,6 +57,31 @@ class Geometry:
         return size_of_terms(partial(self.compute, direction), a, b)
 
 
+class Uneven:
+    """A geometry whose x has lost some elements at each end of each axis to its padding."""
+
+    def __init__(self, problem, whole):
+        self.whole, self.suits_winograd, self.cuts = whole, whole.suits_winograd, []
+        for size in whole.shapes["x"][2:]:
+            total = problem.between(0, min(size - 1, 3))
+            before = problem.between(0, total)
+            self.cuts.append((before, total - before))
+        images, channels, *space = whole.shapes["x"]
+        sizes = [size - sum(cut) for size, cut in zip(space, self.cuts, strict=True)]
+        self.shapes = whole.shapes | {"x": (images, channels, *sizes)}
+        ends = zip(whole.settings["padding"], self.cuts, strict=True)
+        padding = tuple((both + before, both + after) for both, (before, after) in ends)
+        self.settings = whole.settings | {"padding": padding}
+
+    values, scale = Geometry.values, Geometry.scale
+
+    def compute(self, direction, a, b):
+        counts = [count for cut in reversed(self.cuts) for count in cut]
+        if direction == "backward_data":
+            return T.pad(self.whole.compute(direction, a, b), [-count for count in counts])
+        return self.whole.compute(direction, T.pad(a, counts), b)
+
+
 def convolution(problem, kinds=KINDS, round_sizes=0.5, least_axes=2):
     """A geometry that is small enough for float64 on one core.
 

@@ -87,13 +87,28 @@ def test_a_second_call_runs_the_kept_plan_of_the_handle_that_it_is_given(handle)
     assert [problem.x.shape for problem, _ in handle.plans] == [x.shape]
 
 
+@pytest.mark.parametrize("format", ["NCHW", "NHWC"])
+@pytest.mark.parametrize("activation", [None, "relu", "silu"])
+def test_a_call_has_the_problem_of_the_descriptors_so_a_search_serves_both(
+    cpu_handle, activation, format
+):
+    x, w, b = (
+        cydnn.zeros(shape, format=format) for shape in ((2, 3, 7, 7), (3, 3, 3, 3), (1, 3, 1, 1))
+    )
+    x_desc, b_desc = (cydnn.TensorDescriptor(array.shape, format=format) for array in (x, b))
+    arrays = x_desc, x, cydnn.FilterDescriptor(w.shape, format=format), w, b_desc, b, x_desc, x.copy()
+    mode = "swish" if activation == "silu" else activation
+    cydnn.ConvolutionDescriptor(1).forward_bias_activation(cpu_handle, *arrays, activation=mode, z=x)
+    F.conv(x, w, b.ravel(), padding=1, activation=activation, residual=x, handle=cpu_handle)
+    assert len({problem for problem, _ in cpu_handle.plans}) == 1
+
+
 @pytest.mark.parametrize(
     ("function", "w_shape", "settings", "words"),
     [
         (F.conv, (4, 3, 3, 3), {}, "conv: the input (2, 4, 6, 6) has 4 channels"),
         (F.conv, (4, 4), {}, "1 to 3 spatial axes"),
         (F.conv, (4, 4, 7, 7), {}, "add padding"),
-        (F.conv, (4, 4, 2, 2), {"padding": "same"}, "odd window"),
         (F.conv, (4, 4, 3, 3), {"stride": (1, 1, 1)}, "one for each of 2 axes"),
         (F.conv, (4, 4, 3, 3), {"stride": 0}, "stride (0, 0) must be from 1"),
         (F.conv, (4, 4, 3, 3), {"stride": {}}, "a setting is a number"),

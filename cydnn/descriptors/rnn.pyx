@@ -223,7 +223,7 @@ cdef class RNNDescriptor(Resource):
         Training times all three passes. Dropout is left out. The options are those of
         `cydnn.search`. The descriptor stays as it is until `use(results.best)`.
         """
-        x = kinds.RNNData.contents_of(x_desc, "x_desc")
+        x = kinds.RNNData.contents_of(x_desc, "x_desc").stretch(0)
         problem = RNNProblem._on(self.contents, x, "training" if training else "forward", algos)
         return problem.search(handle, **options)
 

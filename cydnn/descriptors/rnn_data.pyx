@@ -1,5 +1,6 @@
 """`RNNDataDescriptor`: a batch of sequences of unequal length."""
 
+from cydnn._calls.extents cimport snapshot_of
 from cydnn._calls.resources cimport Resource
 
 from collections.abc import Sequence
@@ -27,7 +28,8 @@ cdef class RNNDataDescriptor(Resource):
       the `data` of PyTorch's `PackedSequence`.
 
     `max_length` is by default the longest length. An output's padding is set to `padding_fill`, or
-    with None is undefined. With no lengths, the descriptor is not set.
+    with None is undefined. With no lengths, the descriptor is not set. One of over 65,535 steps serves
+    `RNNDescriptor`'s methods, and not the C functions.
     """
 
     lengths: Final[tuple[int, ...]] = from_contents("lengths")
@@ -56,9 +58,21 @@ cdef class RNNDataDescriptor(Resource):
         steps = max(lengths, default=0) if max_length is None else as_int(max_length, "max_length")
         data = RNNData.of(as_data_type(dtype), ORDER.member(layout), steps,
                           as_int(vector_size, "vector_size"), lengths, padding_fill)
-        data.check()
+        data.check_sequences()
+        if self.shared:  # C may read it
+            data.check_steps()
         data.write(self)
         return self
+
+    def _stand_for(self, contents: RNNData) -> None:
+        self.snapshot = snapshot_of(contents)
+
+    @property
+    def ptr(self) -> int:
+        """The C pointer. C may change what it points to, so from now on each call reads it anew."""
+        if self.has_value and self.snapshot is not None:
+            self.snapshot.value.check_steps()
+        return Resource.ptr.__get__(self)
 
     @property
     def shape(self) -> tuple[int, ...]:

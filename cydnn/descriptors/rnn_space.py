@@ -12,6 +12,7 @@ from cydnn._calls.generated import cudnn as c
 from cydnn._calls.generated import kinds
 from cydnn._calls.manual.handle import as_handle
 from cydnn.descriptors.aliasing import same_memory
+from cydnn.descriptors.long_sequences import LongPasses
 from cydnn.descriptors.rnn_weights import RNNWeights
 from cydnn.runtime.arrays import DeviceArray, empty, to_device
 from cydnn.runtime.errors import ArgumentError, ArgumentTypeError, StateError
@@ -87,8 +88,12 @@ class RNNSpace:
             raise ArgumentError("the weights are those of a network of other sizes or another type")
         x_desc = kinds.RNNData.create(x)  # the caller may set theirs to the next batch
         self._build(handle, x.batch)
-        work, reserve = c.cudnnGetRNNTempSpaceSizes(handle, self._rnn, self._mode(), x_desc)
+        long = LongPasses(self._rnn, x) if x.is_long else None
+        work = reserve = 0
+        if long is None:
+            work, reserve = c.cudnnGetRNNTempSpaceSizes(handle, self._rnn, self._mode(), x_desc)
         self._fitted = self._saved = ()
+        self._long = long
         if work > self.workspace.nbytes:
             self.workspace = empty(work, "uint8", stream=stream)
         if reserve > self.reserve.nbytes:
@@ -136,7 +141,10 @@ class RNNSpace:
         memory = self._memory(handle, self._weights)
         if not mode:  # the reserve may be waiting for a backward pass
             memory = (*memory[:4], 0, None)
-        c.cudnnRNNForward(handle, self._rnn, mode, self.lengths, *arrays, *memory)
+        if self._long is None:
+            c.cudnnRNNForward(handle, self._rnn, mode, self.lengths, *arrays, *memory)
+        else:
+            self._long.forward(handle, mode, self._weights.array, x, y, hx, cx, hy, cy)
         if mode:
             self._saved, self._data_done = (x, y, hx, cx), False
             # A graph may fill the reserve again at any time, unseen.
@@ -158,7 +166,10 @@ class RNNSpace:
         states = self.h_desc, hx, dhy, dhx, self.c_desc, cx, dcy, dcx
         arrays = self.y_desc, y, dy, self.x_desc, dx, *states
         memory = self._memory(handle, self._weights)
-        c.cudnnRNNBackwardData_v8(handle, self._rnn, self.lengths, *arrays, *memory)
+        if self._long is None:
+            c.cudnnRNNBackwardData_v8(handle, self._rnn, self.lengths, *arrays, *memory)
+        else:
+            self._long.backward_data(handle, self._weights.array, dy, dx, dhy, dcy, dhx, dcx)
         self._data_done = True
 
     def _backward_weights(self, handle: Handle, accumulate: bool) -> None:
@@ -169,7 +180,10 @@ class RNNSpace:
             self.gradients.array.fill(0, stream=handle.stream)
         data = self.lengths, self.x_desc, x, self.h_desc, hx, self.y_desc, y
         memory = self._memory(handle, self.gradients)
-        c.cudnnRNNBackwardWeights_v8(handle, self._rnn, c.CUDNN_WGRAD_MODE_ADD, *data, *memory)
+        if self._long is None:
+            c.cudnnRNNBackwardWeights_v8(handle, self._rnn, c.CUDNN_WGRAD_MODE_ADD, *data, *memory)
+        else:
+            self._long.backward_weights(handle, self.gradients.array)
 
 
 def space_of(rnn: RNNDescriptor, handle: Handle, space: object, method: str) -> RNNSpace:

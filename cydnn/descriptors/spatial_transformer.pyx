@@ -2,16 +2,20 @@
 
 from cydnn._calls.resources cimport Resource
 
+from functools import partial
 from typing import TYPE_CHECKING, Any, Self
 
 import numpy as np
 
+from cydnn._calls.families import spatial_transformer as limits
 from cydnn._calls.families.spatial_transformer import (
     SpatialTransformer, grid_layout, known, theta_layout)
+from cydnn._calls.generated import kinds
 from cydnn._calls.generated.spatial_transformer import (
     cudnnSpatialTfGridGeneratorBackward, cudnnSpatialTfGridGeneratorForward,
     cudnnSpatialTfSamplerBackward, cudnnSpatialTfSamplerForward)
 from cydnn._calls.options import DataTypeLike
+from cydnn.descriptors.pieces import Held, runs_of, with_views
 from cydnn.descriptors.tensor import TensorDescriptor
 from cydnn.typing import Buffer, IntsLike
 
@@ -63,16 +67,33 @@ cdef class SpatialTransformerDescriptor(Resource):
 
     def grid_forward(self, handle: Handle, theta: Buffer, grid: Buffer) -> None:
         """grid[n, i, j] = theta[n] @ (u[j], v[i], 1), where u and v run evenly from -1 to 1."""
-        cudnnSpatialTfGridGeneratorForward(handle, self, theta, grid)
+        if not has_too_many(self):
+            cudnnSpatialTfGridGeneratorForward(handle, self, theta, grid)
+            return
+        held = {"theta": Held(theta, theta_layout(self.contents)),
+                "grid": Held(grid, grid_layout(self.contents), written=True)}
+        in_parts(self, "grid_forward", handle, held, {}, {})
 
     def grid_backward(self, handle: Handle, dgrid: Buffer, dtheta: Buffer) -> None:
         """dtheta = the gradient of sum(grid * dgrid) by theta."""
-        cudnnSpatialTfGridGeneratorBackward(handle, self, dgrid, dtheta)
+        if not has_too_many(self):
+            cudnnSpatialTfGridGeneratorBackward(handle, self, dgrid, dtheta)
+            return
+        held = {"dgrid": Held(dgrid, grid_layout(self.contents)),
+                "dtheta": Held(dtheta, theta_layout(self.contents), written=True)}
+        in_parts(self, "grid_backward", handle, held, {}, {})
 
     def forward(self, handle: Handle, x_desc: TensorDescriptor, x: Buffer, grid: Buffer,
                 y_desc: TensorDescriptor, y: Buffer, *, alpha: float = 1.0, beta: float = 0.0) -> None:
         """y = alpha * (x at the grid's points, bilinearly, with zeros around it) + beta * y."""
-        cudnnSpatialTfSamplerForward(handle, self, alpha, x_desc, x, grid, beta, y_desc, y)
+        if not has_too_many(self):
+            cudnnSpatialTfSamplerForward(handle, self, alpha, x_desc, x, grid, beta, y_desc, y)
+            return
+        tensors = contents_of({"x": x_desc, "y": y_desc})
+        self.contents.check(**tensors)
+        held = {"x": Held(x, tensors["x"].layout), "grid": Held(grid, grid_layout(self.contents)),
+                "y": Held(y, tensors["y"].layout, written=True)}
+        in_parts(self, "forward", handle, held, tensors, {"alpha": alpha, "beta": beta})
 
     def backward(self, handle: Handle, x_desc: TensorDescriptor, x: Buffer, grid: Buffer,
                  dy_desc: TensorDescriptor, dy: Buffer, dx_desc: TensorDescriptor, dx: Buffer,
@@ -82,5 +103,44 @@ cdef class SpatialTransformerDescriptor(Resource):
 
         dx = alpha * gradient + beta * dx, and dgrid = grid_alpha * gradient + grid_beta * dgrid.
         """
-        cudnnSpatialTfSamplerBackward(handle, self, alpha, x_desc, x, beta, dx_desc, dx, grid_alpha,
-                                      dy_desc, dy, grid, grid_beta, dgrid)
+        if not has_too_many(self):
+            cudnnSpatialTfSamplerBackward(handle, self, alpha, x_desc, x, beta, dx_desc, dx, grid_alpha,
+                                          dy_desc, dy, grid, grid_beta, dgrid)
+            return
+        tensors = contents_of({"x": x_desc, "dx": dx_desc, "dy": dy_desc})
+        points = grid_layout(self.contents)
+        self.contents.check_backward(**tensors)
+        held = {"x": Held(x, tensors["x"].layout), "grid": Held(grid, points),
+                "dy": Held(dy, tensors["dy"].layout),
+                "dx": Held(dx, tensors["dx"].layout, written=True),
+                "dgrid": Held(dgrid, points, written=True)}
+        scalars = {"alpha": alpha, "beta": beta, "grid_alpha": grid_alpha, "grid_beta": grid_beta}
+        in_parts(self, "backward", handle, held, tensors, scalars)
+
+
+cdef bint has_too_many(Resource descriptor) except -1:
+    """Whether it has more images than cuDNN takes. For one that is not set, the C call says so."""
+    return descriptor.snapshot is not None and descriptor.snapshot.value.shape[0] > limits.MAX_IMAGES
+
+
+cdef dict contents_of(dict descriptors):
+    return {name: kinds.Tensor.contents_of(each, f"{name}_desc") for name, each in descriptors.items()}
+
+
+cdef int in_parts(descriptor, str method, handle, dict held, dict tensors, dict scalars) except -1:
+    """Call a method on each part of the batch. Some of its arrays have the descriptors `tensors`."""
+    work = partial(_each_part, descriptor.contents, method, handle, list(held), tensors, scalars)
+    with_views(f"SpatialTransformerDescriptor.{method}", handle, work, held, apart=True)
+    return 0
+
+
+def _each_part(whole: Any, method: str, handle: Handle, names: list[str], tensors: dict[str, Any],
+               scalars: dict[str, float], *views: Any) -> None:
+    for run in runs_of(whole.shape[0], limits.MAX_IMAGES):
+        count = run.stop - run.start
+        arguments = {name: view[run] for name, view in zip(names, views)}
+        for name, tensor in tensors.items():
+            arguments[f"{name}_desc"] = kinds.Tensor.create(
+                tensor._replace(shape=(count, *tensor.shape[1:])))
+        part = kinds.SpatialTransformer.create(whole._replace(shape=(count, *whole.shape[1:])))
+        getattr(part, method)(handle, **arguments, **scalars)

@@ -8,6 +8,7 @@ from cydnn import ops
 from cydnn._calls.families.pooling import Pooling, check_padding, check_settings
 from cydnn._kernels.parts import Part, Role
 from cydnn.descriptors.pooling import PoolingDescriptor
+from cydnn.functional._batches import Run, in_batches
 from cydnn.functional._layouts import Images
 from cydnn.functional._operation import Operation, Recipe
 from cydnn.ops._internal import maxima
@@ -17,6 +18,7 @@ from cydnn.typing import Array, IntsLike, Out
 
 if TYPE_CHECKING:
     from cydnn.descriptors.handle import Handle
+    from cydnn.descriptors.tensor import TensorDescriptor
 
 
 class _Settings(NamedTuple):
@@ -47,16 +49,22 @@ class _Geometry:
         pooling.check_windows(x_shape, y_shape)
         row = images.for_cudnn
         self.pool = PoolingDescriptor(row(window), row(padding, 0), row(stride), settings.mode)
-        self.x, self.x_desc = images.layout(x_shape), images.tensor(x_shape)
-        self.y, self.y_desc = images.layout(y_shape), images.tensor(y_shape)
+        self.images, self.shapes, self.count = images, (x_shape, y_shape), x_shape[0]
+        self.x, self.y = map(images.layout, self.shapes)
 
-    def forward(self, handle: Handle, x: Array, y: Array) -> None:
-        self.pool.forward(handle, self.x_desc, x, self.y_desc, y)
+    def descriptors(self, count: int) -> list[TensorDescriptor]:
+        """Those of x and y, for so many images."""
+        return [self.images.tensor((count, *shape[1:])) for shape in self.shapes]
 
 
 def _average_forward(x: Layout, settings: _Settings) -> Recipe:
     g = _Geometry(x, settings)
-    return Recipe(g.forward, [g.x], [g.y])
+
+    def run_for(count: int) -> Run:
+        x_desc, y_desc = g.descriptors(count)
+        return lambda handle, x, y: g.pool.forward(handle, x_desc, x, y_desc, y)
+
+    return Recipe(in_batches(run_for, g.count, {"x": g.x, "y": g.y}), [g.x], [g.y])
 
 
 def _max_forward(x: Layout, settings: _Settings) -> Recipe:
@@ -88,8 +96,16 @@ def _max_backward(x: Layout, dy: Layout, settings: _Settings) -> Recipe:
 def _average_backward(x: Layout, dy: Layout, settings: _Settings) -> Recipe:
     g = _Geometry(x, settings)
 
+    def run_for(count: int) -> Run:
+        x_desc, y_desc = g.descriptors(count)
+        return lambda handle, dy, dx: g.pool.backward(
+            handle, None, None, y_desc, dy, None, None, x_desc, dx
+        )
+
+    spread = in_batches(run_for, g.count, {"dy": g.y, "dx": g.x})
+
     def run(handle: Handle, _: None, dy: Array, dx: Array) -> None:
-        g.pool.backward(handle, None, None, g.y_desc, dy, None, None, g.x_desc, dx)
+        spread(handle, dy, dx)
 
     return Recipe(run, [None, g.y], [g.x])
 

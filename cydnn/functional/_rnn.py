@@ -15,6 +15,7 @@ from cydnn._calls.keys import Fixed
 from cydnn._calls.operands import address, apart, operands, repacked, result, spec
 from cydnn._calls.options import MATH_TYPE, as_data_type
 from cydnn._kernels.arrays import vector
+from cydnn.descriptors.long_sequences import LongPasses
 from cydnn.descriptors.rnn import RNNDescriptor
 from cydnn.descriptors.rnn_weights import RNNWeights
 from cydnn.functional._dropout import GENERATOR
@@ -128,8 +129,9 @@ class _Batch(Fixed):
             raise ArgumentError(f"input has {count} sequences, and lengths {len(lengths)}")
         lengths = lengths or (steps,) * (count or 1)  # an empty batch is checked as one of 1
         data = RNNData.of(as_data_type(x.dtype), ORDER.member(order), steps, x.shape[-1], lengths, 0.0)
-        data.check()
+        data.check_sequences()
         check_input(rnn._replace(algo=ALGO.member("standard")), data)
+        self.long = data if data.is_long else None
         self.is_padded = not data.packed and min(lengths) < steps
         output, states = rnn.output(data), rnn.states(data.batch)
         self.x, self.x_desc = Layout.packed(x.dtype, x.shape), kinds.RNNData.create(data)
@@ -155,6 +157,7 @@ class RNNState:
         self._mode = c.CUDNN_FWD_MODE_INFERENCE
         self._arrays: tuple[Any, ...] = ()
         self._reserve: Any = None
+        self._long = None if batch.long is None else LongPasses(descriptor, batch.long)
         self._is_spent = self._is_replayed = False
 
     def __repr__(self) -> str:
@@ -184,9 +187,12 @@ class RNNState:
         batch = self._batch
         data = batch.x_desc, x, batch.y_desc, y, batch.h_desc, hx, hy, batch.c_desc, cx, cy
         weights = batch.weights.nbytes, self._space
-        with handle._locked():
-            memory = self._memory(handle)
-            c.cudnnRNNForward(handle, self._descriptor, self._mode, None, *data, *weights, *memory)
+        if self._long is not None:
+            self._long.forward(handle, self._mode, self._space, x, y, hx, cx, hy, cy)
+        else:
+            with handle._locked():
+                memory = self._memory(handle)
+                c.cudnnRNNForward(handle, self._descriptor, self._mode, None, *data, *weights, *memory)
         # A graph may fill the reserve again at any time, unseen.
         self._arrays, self._is_replayed = (x, y, hx, cx), handle.stream.is_capturing
 
@@ -203,6 +209,11 @@ class RNNState:
     ) -> None:
         if self._is_spent and not self._is_replayed:
             raise StateError("a backward pass has used up this state; run the forward pass again")
+        if self._long is not None:
+            self._long.backward_data(handle, self._space, dy, dx, dhy, dcy, dhx, dcx)
+            self._is_spent = True
+            self._long.backward_weights(handle, dw.fill(0, stream=handle.stream))
+            return
         batch, (x, y, hx, cx) = self._batch, self._arrays
         head, size = (handle, self._descriptor), batch.weights.nbytes
         states = batch.h_desc, hx, dhy, dhx, batch.c_desc, cx, dcy, dcx

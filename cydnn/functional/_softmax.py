@@ -3,8 +3,10 @@
 from __future__ import annotations
 
 import math
+from collections.abc import Callable
 from typing import TYPE_CHECKING, Literal
 
+from cydnn.functional._batches import Run, in_batches
 from cydnn.functional._layouts import tensor
 from cydnn.functional._operation import Operation, Recipe
 from cydnn.runtime.arguments import as_axis, dense_like
@@ -16,33 +18,42 @@ if TYPE_CHECKING:
     from cydnn.descriptors.tensor import TensorDescriptor
 
 
-def _around(layout: Layout, dim: int) -> tuple[Layout, TensorDescriptor]:
-    """The dense layout, and its memory as (what lies outside the axis, the axis, what lies inside)."""
+def _around(layout: Layout, dim: int) -> tuple[Layout, int, Callable[[int], TensorDescriptor]]:
+    """The dense layout, the count of what lies outside the axis, and the descriptor of so many.
+
+    The descriptor has (what lies outside the axis, the axis, what lies inside), in memory order.
+    """
     layout = dense_like(layout)
     given, order = layout.shape or (1,), layout.order or (0,)
     sizes, at = [given[axis] for axis in order], order.index(as_axis(dim, "dim", given))
-    shape: tuple[int, ...] = math.prod(sizes[:at]), sizes[at], math.prod(sizes[at + 1 :]), 1
-    if shape == layout.shape and not layout.is_packed("NCHW"):
-        shape = shape[:3]  # an array of the descriptor's own shape would have to have its strides
-    return layout, tensor(shape, layout.dtype)
+
+    def descriptor(outside: int) -> TensorDescriptor:
+        shape: tuple[int, ...] = outside, sizes[at], math.prod(sizes[at + 1 :]), 1
+        if shape == layout.shape and not layout.is_packed("NCHW"):
+            shape = shape[:3]  # an array of the descriptor's own shape would have to have its strides
+        return tensor(shape, layout.dtype)
+
+    return layout, math.prod(sizes[:at]), descriptor
 
 
 def _forward(x: Layout, dim: int, algo: Literal["accurate", "log"]) -> Recipe:
-    x, desc = _around(x, dim)
+    x, outside, descriptor = _around(x, dim)
 
-    def run(handle: Handle, x: Array, y: Array) -> None:
-        handle.softmax(desc, x, desc, y, algo=algo)
+    def run_for(count: int) -> Run:
+        desc = descriptor(count)
+        return lambda handle, x, y: handle.softmax(desc, x, desc, y, algo=algo)
 
-    return Recipe(run, [x], [x], in_place=[0])
+    return Recipe(in_batches(run_for, outside, {"x": x, "y": x}), [x], [x], in_place=[0])
 
 
 def _backward(y: Layout, dy: Layout, dim: int, algo: Literal["accurate", "log"]) -> Recipe:
-    y, desc = _around(y, dim)
+    y, outside, descriptor = _around(y, dim)
 
-    def run(handle: Handle, y: Array, dy: Array, dx: Array) -> None:
-        handle.softmax_backward(desc, y, desc, dy, desc, dx, algo=algo)
+    def run_for(count: int) -> Run:
+        desc = descriptor(count)
+        return lambda handle, y, dy, dx: handle.softmax_backward(desc, y, desc, dy, desc, dx, algo=algo)
 
-    return Recipe(run, [y, y], [y], in_place=[1])
+    return Recipe(in_batches(run_for, outside, {"y": y, "dy": y, "dx": y}), [y, y], [y], in_place=[1])
 
 
 _SOFTMAX = Operation("softmax", _forward, "input")

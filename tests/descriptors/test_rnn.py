@@ -224,7 +224,6 @@ def test_sequences_join_and_split_in_each_layout(device, layout, values):
         (lambda: RNNDescriptor("tanh", 4, 60000), "3600360000 weights"),
         (lambda: RNNDataDescriptor((1, 2), 4, layout="packed"), "sort them, or pad them"),
         (lambda: RNNDataDescriptor((1, 5), 4, max_length=4), "outside 0 to 4"),
-        (lambda: RNNDataDescriptor((70000,), 4), "at most 65535 steps"),
         (lambda: RNNDataDescriptor((1,), 4, "float16", padding_fill=1e9), "does not fit float16"),
     ],
 )

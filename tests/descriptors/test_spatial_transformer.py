@@ -5,6 +5,7 @@ import pytest
 
 import cydnn
 from cydnn import SpatialTransformerDescriptor, TensorDescriptor, capi
+from cydnn._calls.families import spatial_transformer as limits
 from cydnn.reference import spatial_transformer as reference
 from support import FLOATS, assert_close, random_for
 from support.layers import FORMATS, Output, assert_copies_are_equal, blank
@@ -12,8 +13,15 @@ from support.layers import FORMATS, Output, assert_copies_are_equal, blank
 SHAPE = 2, 3, 5, 6
 
 
+@pytest.fixture(params=["whole", "in parts"])
+def parts(request, monkeypatch):
+    """Both ways of the class, of which the second is for over 65,535 images."""
+    if request.param == "in parts":
+        monkeypatch.setattr(limits, "MAX_IMAGES", 1)
+
+
 @pytest.mark.parametrize("dtype", FLOATS[:3])
-def test_both_passes_of_the_grid_generator_are_right(handle, rng, dtype):
+def test_both_passes_of_the_grid_generator_are_right(parts, handle, rng, dtype):
     layer = SpatialTransformerDescriptor(SHAPE, dtype)
     theta_desc, grid_desc = (TensorDescriptor(s, dtype) for s in (layer.theta_shape, layer.grid_shape))
     (theta, theta_values), grid = random_for(theta_desc, rng), Output(grid_desc, rng)
@@ -27,7 +35,7 @@ def test_both_passes_of_the_grid_generator_are_right(handle, rng, dtype):
 @pytest.mark.parametrize("blends", [(1, 0, 1, 0), (0.5, 2, 3, 0.25)])
 @pytest.mark.parametrize("format", FORMATS)
 @pytest.mark.parametrize("dtype", FLOATS[:3])
-def test_both_passes_of_the_sampler_are_right(handle, rng, dtype, format, blends):
+def test_both_passes_of_the_sampler_are_right(parts, handle, rng, dtype, format, blends):
     layer, grid_desc = SpatialTransformerDescriptor(SHAPE, dtype), TensorDescriptor((2, 5, 6, 2), dtype)
     x_desc, y_desc = (TensorDescriptor(shape, dtype, format) for shape in [(2, 3, 4, 7), SHAPE])
     (x, grid, dy), values = zip(*(random_for(d, rng) for d in (x_desc, grid_desc, y_desc)), strict=True)
@@ -40,6 +48,24 @@ def test_both_passes_of_the_sampler_are_right(handle, rng, dtype, format, blends
     layer.backward(handle, x_desc, x, grid, y_desc, dy, x_desc, dx.array, dgrid.array, **options)
     for out, gradient in zip((dx, dgrid), reference.backward(values[2], *values[:2]), strict=True):
         out.assert_is(gradient)
+
+
+def test_65536_images_are_mirrored_and_their_gradients_too(handle, rng):
+    layer = SpatialTransformerDescriptor((65536, 1, 2, 3), "float64")
+    desc, grid = layer.output_descriptor(), cydnn.empty(layer.grid_shape, layer.dtype)
+    (x, values), y, dx, dgrid = random_for(desc, rng), desc.empty(), desc.empty(), grid.copy()
+    theta = cydnn.to_device(np.tile([[-1.0, 0, 0], [0, 1, 0]], (65536, 1, 1)))
+    layer.grid_forward(handle, theta, grid)
+    layer.forward(handle, desc, x, grid, desc, y)
+    layer.backward(handle, desc, x, grid, desc, y, desc, dx, dgrid)
+    layer.grid_backward(handle, dgrid, theta)
+    assert_close(y, values[..., ::-1])
+    assert_close(dx, values)
+    assert_close(theta, reference.grid_backward(dgrid.to_host()))
+    with pytest.raises(cydnn.ArgumentError, match="y: is the same memory as x"):
+        layer.forward(handle, desc, x, grid, desc, x)
+    with pytest.raises(cydnn.NotSupportedError, match="at most 65535 images.*method"):
+        capi.cudnnSpatialTfSamplerForward(handle, layer, 1.0, desc, x, grid, 0.0, desc, y)
 
 
 def test_a_theta_that_negates_u_mirrors_the_image(handle, rng):

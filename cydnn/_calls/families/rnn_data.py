@@ -61,12 +61,29 @@ class RNNData(NamedTuple):
         return cls(data_type, order, steps, size, tuple(lengths), fill)
 
     def write(self, descriptor: Any) -> None:
+        """For too many steps, the C object gets the first stretch, and the checks keep it from C."""
+        if self.is_long:
+            self.stretch(0).write(descriptor)
+            descriptor._stand_for(self)
+            return
         c.cudnnSetRNNDataDescriptor(
             descriptor, *self[:3], self.batch, self.vector_size, self.lengths, self.fill
         )
 
     def check(self) -> None:
         """Raise what cuDNN's setter has against it."""
+        self.check_sequences()
+        self.check_steps()
+
+    def check_steps(self) -> None:
+        if self.is_long:
+            raise not_supported(
+                f"cuDNN takes at most {MAX_STEPS} steps, not {self.steps}; pass the states from one "
+                f"stretch to the next, or use RNNDescriptor's methods, which do, with an "
+                f"RNNDataDescriptor that is not shared with C"
+            )
+
+    def check_sequences(self) -> None:
         dtype_of(self.data_type)
         check_member("layout", self.order, t.cudnnRNNDataLayout_t)
         if min(self.steps, self.batch, self.vector_size) < 1:
@@ -74,8 +91,6 @@ class RNNData(NamedTuple):
                 f"{self.steps} steps, {self.batch} sequences and a vector size of {self.vector_size} "
                 f"must each be at least 1"
             )
-        if self.steps > MAX_STEPS:
-            raise not_supported(f"a sequence has at most {MAX_STEPS} steps, not {self.steps}")
         low, high = min(self.lengths), max(self.lengths)
         if low < 0 or high > self.steps:
             raise ArgumentError(f"the lengths go from {low} to {high}, outside 0 to {self.steps}")
@@ -93,6 +108,11 @@ class RNNData(NamedTuple):
     @property
     def batch(self) -> int:
         return len(self.lengths)
+
+    @property
+    def is_long(self) -> bool:
+        """Whether it has more steps than cuDNN takes."""
+        return self.steps > MAX_STEPS
 
     @property
     def packed(self) -> bool:
@@ -117,6 +137,20 @@ class RNNData(NamedTuple):
     def live(self) -> Array:
         """For each step and sequence, whether it has a vector."""
         return np.arange(self.steps)[:, None] < np.array(self.lengths)
+
+    def stretch(self, start: int) -> RNNData:
+        """As many steps from `start` on as cuDNN takes. A packed one drops ended sequences."""
+        steps = min(self.steps - start, MAX_STEPS)
+        lengths = tuple(min(max(length - start, 0), steps) for length in self.lengths)
+        return self._replace(
+            steps=steps, lengths=tuple(filter(None, lengths)) if self.packed else lengths
+        )
+
+    def place_of(self, start: int, end: int) -> tuple[slice, ...]:
+        """Where an array has these steps."""
+        if self.packed:
+            start, end = (sum(min(length, step) for length in self.lengths) for step in (start, end))
+        return (slice(None), slice(start, end)) if self.batch_major else (slice(start, end),)
 
     def unpack(self, array: Array) -> Array:
         """An array of this layout as (steps, batch, size), with zeros for padding."""

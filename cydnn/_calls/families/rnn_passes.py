@@ -63,6 +63,7 @@ def check_tensors(handle: Any, rnn: RNN, x: RNNData, y: RNNData, weights_size: i
             f"{data.dtype} {data.layout.shape} {ORDER.word(data.order)}, lengths {data.lengths!r:.80}"
         )
 
+    x.check_steps()
     check_input(rnn, x)
     if y[:5] != rnn.output(x)[:5]:
         raise ArgumentError(f"the output is {words(rnn.output(x))}, and yDesc says {words(y)}")

@@ -19,6 +19,7 @@ from cydnn.runtime.errors import ArgumentError
 from cydnn.runtime.layouts import Ints, Layout, as_ints
 
 MAX_GRADIENT_CHANNELS = 1024
+MAX_IMAGES = 65535
 Blended = tuple[Array, float, float]
 
 
@@ -91,6 +92,14 @@ def check_settings(sampler: int, data_type: int) -> None:
     check_member("samplerType", sampler, t.cudnnSamplerType_t)
     if (word := DATA_TYPE.word(data_type)) not in IEEE_FLOATS:
         raise ArgumentError(f"a spatial transformer takes {', '.join(IEEE_FLOATS)}, and not {word}")
+
+
+def check_images(transformer: SpatialTransformer | None) -> None:
+    if (count := known(transformer).shape[0]) > MAX_IMAGES:
+        raise not_supported(
+            f"cuDNN takes at most {MAX_IMAGES} images, not {count}; split the batch, or call the "
+            f"method of the SpatialTransformerDescriptor, which does"
+        )
 
 
 def check_channels(x: Tensor) -> None:

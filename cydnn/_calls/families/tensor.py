@@ -128,7 +128,8 @@ def check_count(shape: Ints, span: int) -> None:
     if count > MAX_ELEMENTS:
         raise not_supported(
             f"shape {shape} spans {count} elements, and a descriptor holds at most {MAX_ELEMENTS} "
-            f"(2^31 - 1); split the batch, or use a cydnn.ConvolutionProblem, which needs none"
+            f"(2^31 - 1); split the batch, or for a convolution, pooling or softmax, use "
+            f"cydnn.functional or a cydnn.ConvolutionProblem, which do"
         )
 
 

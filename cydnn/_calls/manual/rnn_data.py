@@ -24,5 +24,8 @@ def cudnnGetRNNDataDescriptor(
     batch = c.cudnnGetRNNDataDescriptor(rnnDataDesc, 0).batchSize
     is_more = isinstance(arrayLengthRequested, Integral) and batch < arrayLengthRequested < 1 << 31
     result = c.cudnnGetRNNDataDescriptor(rnnDataDesc, batch if is_more else arrayLengthRequested)
-    fill: Any = rnnDataDesc.contents.fill if result.batchSize else None
+    fill: Any = None
+    if result.batchSize:
+        rnnDataDesc.contents.check_steps()
+        fill = rnnDataDesc.contents.fill
     return result._replace(paddingFill=fill)

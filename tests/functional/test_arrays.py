@@ -29,6 +29,8 @@ def calls(device, rng):
         "conv": lambda x, **k: F.conv(x, w, padding=1, **k),
         "conv, fused": lambda x, **k: F.conv(x, w, b, padding=1, activation="relu", **k),
         "conv_transpose": lambda x, **k: F.conv_transpose(x, w, b, padding=1, **k),
+        "conv, uneven": lambda x, **k: F.conv(x, w, padding=((2, 0), (0, 2)), **k),
+        "conv_transpose, uneven": lambda x, **k: F.conv_transpose(x, w, b, padding=[(2, 0)], **k),
         "max_pool": lambda x, **k: F.max_pool(x, 3, 1, 1, **k),
         "avg_pool_backward": lambda x, **k: F.avg_pool_backward(x, x, 3, 1, 1, **k),
         "batch_norm": lambda x, **k: F.batch_norm(x, None, None, b, b, True, **k),

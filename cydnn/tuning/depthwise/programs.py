@@ -1,41 +1,37 @@
-"""The runner of a tiling: its source, its geometry, its grid, and its twin in NumPy."""
+"""The runner of a tiling: its source, its geometry and its grid."""
 
 from __future__ import annotations
 
 import math
 from collections.abc import Sequence
-from dataclasses import dataclass
 from functools import cached_property
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import numpy as np
 
-from cydnn._calls.families.common import blend
+from cydnn._calls.generated import types as t
 from cydnn._calls.runners import Runner
 from cydnn._kernels import packing
 from cydnn._kernels.launcher import KernelRunner, Program
-from cydnn.runtime.layouts import Layout, packed_strides
+from cydnn.runtime.layouts import packed_strides
 from cydnn.tuning.depthwise.gpus import gpu_of
 from cydnn.tuning.depthwise.layers import CHANNEL, DEPTH
 from cydnn.tuning.depthwise.tiling import WARP, Tiling
-from cydnn.tuning.epilogue import IDENTITY, Epilogue, kernel_settings
-from cydnn.tuning.ways import Terms
+from cydnn.tuning.direct import DirectKernel
 
-if TYPE_CHECKING:
-    from cydnn.tuning.convolution import ConvolutionProblem
+NAME = "depthwise"
 
 
-@dataclass(frozen=True)
-class Kernel:
-    """A problem with all that decides its kernel."""
+class Kernel(DirectKernel[Tiling]):
+    """The kernel of a forward pass or a data gradient, or that of a filter gradient."""
 
-    problem: ConvolutionProblem
-    tiling: Tiling
-    terms: Terms
-    epilogue: Epilogue | None = None
+    name, math_type = NAME, t.CUDNN_FMA_MATH
+
+    @property
+    def knobs(self) -> dict[str, int]:
+        return self.tiling.knobs._asdict()
 
     def runner(self, device: int) -> Runner:
-        """It compiles the kernel, and neither allocates nor waits."""
         tiling, layer = self.tiling, self.tiling.layer
         splits = tiling.splits(gpu_of(device).multiprocessors)
         weights = math.prod(self.problem.w.shape)
@@ -96,13 +92,8 @@ class Kernel:
 
     def _image_settings(self) -> dict[str, Any]:
         row_pitch, lane_pitch = self.tiling.weight_pitches
-        _, beta, _ = self._numbers
         return {
-            **kernel_settings(self.epilogue.activation if self.epilogue else IDENTITY),
-            "ROUGH": self.tiling.layer.dtype.itemsize == 2,
-            "ADDS": bool(beta),
-            "BIASED": self.epilogue is not None,
-            "TARGET_AT": self._array_count - 1,
+            **self._forward_settings,
             "ROW_PITCH": row_pitch,
             "LANE_PITCH": lane_pitch,
         }
@@ -121,38 +112,11 @@ class Kernel:
             "is_ragged": tuple(map(int, ragged)),
         }
 
-    @property
-    def _array_count(self) -> int:
-        if self.epilogue is None:
-            return 3
-        return 4 if self.epilogue.alpha2 is None else 5
-
-    @property
-    def _numbers(self) -> tuple[float, float, float]:
-        """alpha, beta and the activation's coefficient."""
-        if self.epilogue is None:
-            return self.terms.alpha, self.terms.beta, 0.0
-        return self.epilogue.alpha1, self.epilogue.alpha2 or 0.0, self.epilogue.activation.formula[1]
-
     def _images(self, sizes: Sequence[int]) -> list[int]:
         """An `Images`."""
         format = "NHWC" if self.tiling.layer.channels_last else "NCHW"
         image_stride, *strides = packed_strides((1, *sizes), format)
         return [*sizes, *strides, image_stride]
-
-    def _in_numpy(self, addresses: Sequence[int], numbers: Sequence[float]) -> None:
-        problem, (alpha, beta, _) = self.problem, numbers
-        first, second, last = problem.layouts
-        inputs, result = (first.at(addresses[0]), second.at(addresses[1])), last.at(addresses[-1])
-        sums = problem._calls.expected(problem.conv, *inputs, last.shape)
-        if self.epilogue is None:
-            blend(result, sums, alpha, beta)
-            return
-        bias = Layout.packed(last.dtype, (last.shape[1], *[1] * len(last.shape[2:]))).at(addresses[2])
-        total = alpha * sums + bias.astype(float)
-        if beta:
-            total += beta * last.at(addresses[3]).astype(float)
-        blend(result, self.epilogue.activation.forward(total))
 
 
 def _adders(wanted: int) -> int:

@@ -96,3 +96,33 @@ INLINE void finish_copies() {
     asm volatile("cp.async.wait_all;" ::: "memory");
 #endif
 }
+
+#if __CUDA_ARCH__ >= 800
+// A warp adds the product of a 16x16 and a 16x8 matrix to `sums`. Each operand is an octet: 8 lines that
+// are 16 deep, of which lane 4g + t has line g at the depths (2t, 2t + 1) and (2t + 8, 2t + 9). It has
+// the sums of rows g and g + 8, in columns 2t and 2t + 1.
+#define MMA(TYPE)                                                                                        \
+    asm("mma.sync.aligned.m16n8k16.row.col.f32." TYPE "." TYPE ".f32"                                    \
+        " {%0, %1, %2, %3}, {%4, %5, %6, %7}, {%8, %9}, {%0, %1, %2, %3};"                               \
+        : "+f"(sums[0]), "+f"(sums[1]), "+f"(sums[2]), "+f"(sums[3])                                     \
+        : "r"(upper[0]), "r"(lower[0]), "r"(upper[1]), "r"(lower[1]), "r"(columns[0]), "r"(columns[1]))
+
+template <bool BFLOAT>
+INLINE void mma(float* sums, const unsigned* upper, const unsigned* lower, const unsigned* columns) {
+    if constexpr (BFLOAT) MMA("bf16");
+    else MMA("f16");
+}
+
+// A warp reads four 8x8 matrices of 16-bit elements from shared memory. Lane 8m + r names row r of
+// matrix m. Lane 4g + t gets elements 2t and 2t + 1 of each one's row g, or if TRANSPOSED its column g.
+#define LDMATRIX(HOW)                                                                                    \
+    asm volatile("ldmatrix.sync.aligned.m8n8.x4" HOW ".shared.b16 {%0, %1, %2, %3}, [%4];"               \
+                 : "=r"(first), "=r"(second), "=r"(third), "=r"(fourth)                                  \
+                 : "r"(unsigned(__cvta_generic_to_shared(row))) : "memory")
+
+template <bool TRANSPOSED>
+INLINE void load_matrices(const void* row, unsigned& first, unsigned& second, unsigned& third, unsigned& fourth) {
+    if constexpr (TRANSPOSED) LDMATRIX(".trans");
+    else LDMATRIX("");
+}
+#endif

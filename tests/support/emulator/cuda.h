@@ -53,3 +53,46 @@ static unsigned floats_to_halves(float low, float high) { return float_to_half(l
 static unsigned floats_to_bfloats(float low, float high) { return float_to_bfloat(low) | unsigned(float_to_bfloat(high)) << 16; }
 template <typename T> static void start_copy(T* to, const T* from, bool is_real) { *to = is_real ? *from : T{}; }
 inline void finish_copies() {}
+
+// What each lane of the warp has offered. The lanes take turns with two buffers, so one wait is enough.
+template <typename T>
+static const T* offered(T value) {
+    static T values[2][1024];
+    static bool turns[1024];
+    T* buffer = values[turns[threadIdx.x] ^= 1];
+    buffer[threadIdx.x] = value;
+    wait_for_warp();
+    return buffer + threadIdx.x / 32 * 32;
+}
+
+template <bool BFLOAT>
+__attribute__((noinline)) static void mma(float* sums, const unsigned* upper, const unsigned* lower, const unsigned* columns) {
+    struct Octets { float upper[4], lower[4], columns[4]; } mine;
+    for (int n = 0; n < 4; ++n) {
+        const auto element = [n](const unsigned* words) {
+            const unsigned short bits = words[n / 2] >> n % 2 * 16;
+            return BFLOAT ? __uint_as_float(unsigned(bits) << 16) : half_to_float(bits);
+        };
+        mine.upper[n] = element(upper), mine.lower[n] = element(lower), mine.columns[n] = element(columns);
+    }
+    const Octets* lanes = offered(mine);
+    const int g = threadIdx.x % 32 / 4, t = threadIdx.x % 4;
+    for (int sum = 0; sum < 4; ++sum)
+        for (int holder = 0; holder < 4; ++holder) {
+            const Octets &row = lanes[4 * g + holder], &column = lanes[4 * (2 * t + sum % 2) + holder];
+            for (int n = 0; n < 4; ++n) sums[sum] += (sum < 2 ? row.upper : row.lower)[n] * column.columns[n];
+        }
+}
+
+template <bool TRANSPOSED>
+__attribute__((noinline)) static void load_matrices(const void* row, unsigned& first, unsigned& second, unsigned& third, unsigned& fourth) {
+    struct alignas(16) Row { unsigned short of[8]; };
+    const Row* rows = offered(*static_cast<const Row*>(row));
+    const int g = threadIdx.x % 32 / 4, t = threadIdx.x % 4;
+    unsigned* words[] = {&first, &second, &third, &fourth};
+    for (unsigned* word : words) {
+        const auto element = [=](int n) -> unsigned { return TRANSPOSED ? rows[n].of[g] : rows[g].of[n]; };
+        *word = element(2 * t) | element(2 * t + 1) << 16;
+        rows += 8;
+    }
+}

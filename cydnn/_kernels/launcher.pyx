@@ -171,20 +171,24 @@ cdef class Program:
 
 @cython.final
 cdef class KernelRunner(CompiledRunner):
-    """A program as a runner of `count` arrays, with fixed numbers. Its scratch is the workspace."""
+    """A program as a runner of `count` arrays, with fixed numbers. Its scratch is the workspace.
+
+    With `varying`, each run brings that many numbers instead: doubles on the host, at the address that
+    follows the arrays'.
+    """
 
     cdef Program program
     cdef Arguments arguments
-    cdef int count
+    cdef int count, varying
     cdef tuple numbers
 
     def __init__(self, program: Program, device: int, count: int, given: Sequence[float] = (),
-                 workspace_size: int = 0) -> None:
+                 workspace_size: int = 0, varying: int = 0) -> None:
         self.program = Program(program.source, program.geometry, program.grids, program.reference,
                                options=program.options, threads=program.threads,
                                shared_memory=program.shared_memory)  # since it is for one device
         self.program.load(device)
-        self.count, self.workspace_size = count, workspace_size
+        self.count, self.workspace_size, self.varying = count, workspace_size, varying
         self.numbers = tuple([float(number) for number in given])
         for at, number in enumerate(self.numbers):
             self.arguments.numbers[at].real = number
@@ -194,8 +198,13 @@ cdef class KernelRunner(CompiledRunner):
         cdef int at
         for at in range(self.count):
             arguments.arrays[at] = <char*> tensors[at]
+        for at in range(self.varying):
+            arguments.numbers[at].real = (<double*> tensors[self.count])[at]
+        given = self.numbers
+        if self.varying and call.device == CPU:
+            given = [arguments.numbers[at].real for at in range(self.varying)]
         arguments.scratch = workspace
-        return self.program.launch(call.stream.raw, &arguments, self.count, self.numbers)
+        return self.program.launch(call.stream.raw, &arguments, self.count, given)
 
 
 @cython.final

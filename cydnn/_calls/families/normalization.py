@@ -26,9 +26,28 @@ PER_ACTIVATION, SPATIAL, PERSISTENT = t.cudnnBatchNormMode_t
 PLAIN, ACTIVATED, ADDED = t.cudnnBatchNormOps_t
 MODE = Option("mode", spatial=SPATIAL, per_activation=PER_ACTIVATION, spatial_persistent=PERSISTENT)
 
-MAX_INFERRED = 65535
+MAX_INFERRED, MAX_PER_ACTIVATION = 65535, 131070  # images
 
 Pair = tuple[Any, Any]
+
+
+def check_epsilon(epsilon: float) -> None:
+    if not epsilon >= t.CUDNN_BN_MIN_EPSILON:
+        raise ArgumentError(f"epsilon must be at least {t.CUDNN_BN_MIN_EPSILON}, not {epsilon}")
+
+
+def check_pair(name: str, mean: object, variance: object) -> None:
+    """Given half of a pair, some kernels write that half and some write neither."""
+    if (mean is None) != (variance is None):
+        raise ArgumentError(f"the {name} mean and variance must be both given, or both NULL")
+
+
+def check_running(shape: Ints, has_one_value: bool, mean: object, variance: object) -> None:
+    check_pair("running", mean, variance)
+    if mean is not None and has_one_value:
+        raise ArgumentError(
+            f"x {shape} has one value to average over, so the running variance would be NaN"
+        )
 
 
 class Form(NamedTuple):
@@ -43,6 +62,17 @@ class Form(NamedTuple):
         return (1, shape[1], *(size if self.mode == PER_ACTIVATION else 1 for size in shape[2:]))
 
     def check(self, x: Tensor, parameters: Tensor, epsilon: float = 0, **others: Tensor | None) -> None:
+        """Raise unless cuDNN takes these tensors."""
+        self.check_fit(x, parameters, epsilon, **others)
+        if self.mode == PER_ACTIVATION and x.shape[0] > MAX_PER_ACTIVATION:
+            raise not_supported(
+                f"N is {x.shape[0]}, and the per_activation mode takes {MAX_PER_ACTIVATION}; the "
+                f"methods of Handle have no such limit where x and y are packed alike"
+            )
+
+    def check_fit(
+        self, x: Tensor, parameters: Tensor, epsilon: float = 0, **others: Tensor | None
+    ) -> None:
         """Raise unless the tensors fit together. z or dz counts only if there is an add."""
         tensors = {"x": x}
         for name, tensor in others.items():
@@ -66,8 +96,7 @@ class Form(NamedTuple):
             raise ArgumentError(
                 f"the scale must be packed as NCHW, not with strides {parameters.strides}"
             )
-        if not epsilon >= t.CUDNN_BN_MIN_EPSILON:
-            raise ArgumentError(f"epsilon must be at least {t.CUDNN_BN_MIN_EPSILON}, not {epsilon}")
+        check_epsilon(epsilon)
         if self.ops != PLAIN and (obstacle := self.obstacle(*tensors.values(), forward="y" in others)):
             raise not_supported(
                 f"the fused call needs {obstacle}; Handle.batch_norm_training has no such limit"
@@ -77,7 +106,8 @@ class Form(NamedTuple):
         self.check(x, parameters, epsilon, y=y)
         if x.shape[0] > MAX_INFERRED and self.mode != PER_ACTIVATION:
             raise not_supported(
-                f"N is {x.shape[0]}, and inference takes {MAX_INFERRED}; split the batch"
+                f"N is {x.shape[0]}, and inference takes {MAX_INFERRED}; split the batch, or use "
+                f"Handle.batch_norm_inference, which has no such limit"
             )
 
     def obstacle(self, *tensors: Tensor, forward: bool = False) -> str | None:
@@ -116,16 +146,10 @@ class Form(NamedTuple):
             check_size("the reserve space", reserve, self.reserve_size(handle, activation, x_desc))
 
     def check_statistics(self, x: Tensor, saved: Pair, running: Pair = (None, None)) -> None:
-        """Given half of a pair, some kernels write that half and some write neither."""
-        for name, (mean, variance) in {"saved": saved, "running": running}.items():
-            if (mean is None) != (variance is None):
-                raise ArgumentError(f"the {name} mean and variance must be both given, or both NULL")
+        check_pair("saved", *saved)
+        check_running(x.shape, x.shape == self.parameter_shape(x.shape), *running)
         if self.ops != PLAIN and saved[0] is None:
             raise not_supported("the fused call needs the saved mean and variance, not NULL")
-        if running[0] is not None and x.shape == self.parameter_shape(x.shape):
-            raise ArgumentError(
-                f"x {x.shape} has one value to average over, so the running variance would be NaN"
-            )
 
     def check_alignment(self, x: Tensor, workspace: int | None, data: Any, parameters: Any) -> None:
         """The fast kernel, which needs the workspace, moves up to 4 channels at once."""

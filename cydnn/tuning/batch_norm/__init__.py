@@ -1,0 +1,1 @@
+"""Batch normalisation by our own kernel, for tensors of given layouts."""

@@ -7,20 +7,24 @@ from cydnn._calls.handles cimport HandleBase
 from typing import TYPE_CHECKING, NoReturn
 
 from cydnn._calls.families.normalization import (
-    ACTIVATED, ADDED, MODE, PER_ACTIVATION, PERSISTENT, PLAIN, SPATIAL, Form)
+    ACTIVATED, ADDED, MAX_INFERRED, MODE, PER_ACTIVATION, PERSISTENT, PLAIN, SPATIAL, Form)
 from cydnn._calls.generated import kinds
 from cydnn._calls.generated.activation import cudnnActivationBackward, cudnnActivationForward
 from cydnn._calls.generated.arithmetic import cudnnAddTensor
 from cydnn._calls.generated.normalization import (
     cudnnBatchNormalizationBackwardEx, cudnnBatchNormalizationForwardInference,
     cudnnBatchNormalizationForwardTrainingEx, cudnnDeriveBNTensorDescriptor)
-from cydnn._calls.generated.types import CUDNN_ACTIVATION_IDENTITY, cudnnBatchNormMode_t
+from cydnn._calls.generated.transform import cudnnTransformTensor
+from cydnn._calls.generated.types import CUDNN_ACTIVATION_RELU, cudnnBatchNormMode_t
 from cydnn.descriptors.activation import ActivationDescriptor
 from cydnn.descriptors.aliasing import same_memory
 from cydnn.descriptors.tensor import TensorDescriptor
 from cydnn.runtime.arrays import DeviceArray, allocate_layout
 from cydnn.runtime.errors import ArgumentError, ArgumentTypeError, Error
 from cydnn.runtime.layouts import Layout
+from cydnn.tuning.batch_norm.choice import is_left_to_cudnn
+from cydnn.tuning.batch_norm.kernels import Kernels
+from cydnn.tuning.epilogue import IDENTITY
 from cydnn.typing import ActivationMode, BatchNormMode, Buffer
 
 if TYPE_CHECKING:
@@ -39,7 +43,9 @@ cdef class Route:
     cdef object x_desc, y_desc, bn_desc, y_layout, statistics_layout, inverse_offset, reserve_layout
     cdef object mode, ops, fused, training_bytes, backward_bytes, reserve_bytes
     cdef object activation  # one that runs as a call of its own
-    cdef bint has_residual
+    cdef object kernels  # ours, or None where cuDNN serves
+    cdef object packed_kernels, packed_desc, packed_layout  # for more images than cuDNN infers
+    cdef bint has_residual, has_activation
 
     cdef int choose(self, handle, x, y, bn, activation, bint has_residual, persistent) except -1:
         self.mode, self.ops = mode_for(x, bn, persistent), PLAIN
@@ -48,14 +54,35 @@ cdef class Route:
         self.x_desc, self.y_desc, self.bn_desc = [kinds.Tensor.create(tensor) for tensor in (x, y, bn)]
         self.y_layout, self.has_residual = y.layout, has_residual
         form = Form(self.mode, PLAIN, None)
-        form.check(x, bn, y=y)
+        form.check_fit(x, bn, y=y)
         self.statistics_layout = Layout.packed(bn.dtype, (2, *bn.shape))
         self.inverse_offset = bn.layout.nbytes
-        if activation is not None and activation.mode != CUDNN_ACTIVATION_IDENTITY:
-            self.activation = kinds.Activation.create(activation)
-        if handle is None:
-            return 0
+        self.has_activation = activation is not None and activation.mode != IDENTITY.mode
+        training = handle is not None
+        fuses = self.has_activation and (not training or activation.mode == CUDNN_ACTIVATION_RELU)
         fusion = Form(self.mode, ADDED if has_residual else ACTIVATED, activation)
+        work = fusion if has_residual or self.has_activation else form
+        if not is_left_to_cudnn(x.layout, y.layout, training, asked=persistent is True,
+                                has_fast_kernel=work.obstacle(x, y) is None, fuses=fuses):
+            self.kernels = Kernels(x.layout, bn.layout, training, activation if fuses else IDENTITY)
+        elif not training and x.shape[0] > MAX_INFERRED:
+            packed = x.packed(x.nearest_format)
+            self.packed_desc, self.packed_layout = kinds.Tensor.create(packed), packed.layout
+            self.packed_kernels = Kernels(packed.layout, bn.layout, training)
+        if self.kernels is not None and fuses:
+            self.ops = fusion.ops
+        elif self.has_activation:
+            self.activation = kinds.Activation.create(activation)
+        if self.kernels is not None:
+            self.reserve_bytes = self.kernels.mask_bytes
+        elif training:
+            self.ask_cudnn(handle, form, fusion, x, y)
+        if self.reserve_bytes:
+            self.reserve_layout = Layout.packed("uint8", (self.reserve_bytes,))
+        return 0
+
+    cdef int ask_cudnn(self, handle, form, fusion, x, y) except -1:
+        """Fuse if cuDNN can, and get the sizes of training."""
         if fusion.obstacle(x, y) is None:
             form, self.ops, self.fused, self.activation = fusion, fusion.ops, self.activation, None
         x_desc, y_desc, z_desc = self.x_desc, self.y_desc, self.y_desc if self.ops is ADDED else None
@@ -63,17 +90,16 @@ cdef class Route:
         self.training_bytes = form.training_size(handle, x_desc, z_desc, y_desc, *rest)
         self.backward_bytes = form.backward_size(handle, x_desc, y_desc, y_desc, z_desc, x_desc, *rest)
         self.reserve_bytes = form.reserve_size(handle, self.fused, x_desc)
-        self.reserve_layout = Layout.packed("uint8", (self.reserve_bytes,))
         return 0
 
     cdef int check_scalars(self, alpha, beta) except -1:
-        if (self.has_residual or self.fused or self.activation) and (alpha != 1 or beta != 0):
+        if (self.has_residual or self.has_activation) and (alpha != 1 or beta != 0):
             raise ArgumentError("alpha and beta cannot be given with a residual or an activation")
         return 0
 
     cdef int finish(self, handle, normalised, residual, y) except -1:
         """The add and the activation, where they are not fused."""
-        if residual is not None and self.ops is PLAIN:
+        if residual is not None and self.ops is PLAIN and self.kernels is None:
             cudnnAddTensor(handle, 1.0, self.y_desc, residual, 1.0, self.y_desc, normalised)
         if self.activation is not None:
             cudnnActivationForward(
@@ -90,7 +116,7 @@ cdef object mode_for(x, bn, persistent):
 
 
 cdef Route route_for(handle, x_desc, y_desc, bn_desc, activation, bint has_residual, persistent):
-    """With no handle, the route of inference, which has no sizes and fuses nothing."""
+    """With no handle, the route of inference, which has no sizes."""
     if isinstance(activation, str):
         activation = by_word(activation)
     if persistent is not None and persistent is not True and persistent is not False:
@@ -151,7 +177,7 @@ cdef class BatchNormState:
 
     @property
     def mode(self) -> cudnnBatchNormMode_t:
-        """The mode that ran."""
+        """The mode that ran, or that cydnn's own kernel stood in for."""
         return route_of(self).mode
 
     @property
@@ -204,11 +230,21 @@ class NormalizationOperations:
         try:
             route = route_for(None, x_desc, y_desc, bn_desc, activation, residual is not None, False)
             route.check_scalars(alpha, beta)
+            if route.kernels is not None:
+                route.kernels.forward(self, x, y, scale, bias, mean, variance, epsilon, None, None, 0.0,
+                                      residual, None, alpha, beta)
+                return
             if same_memory(residual, y):
                 residual, beta = None, 1.0
-            cudnnBatchNormalizationForwardInference(
-                self, route.mode, alpha, beta, route.x_desc, x, route.y_desc, y, route.bn_desc, scale,
-                bias, mean, variance, epsilon)
+            if route.packed_kernels is not None:
+                copy = allocate(self, route.packed_layout)
+                cudnnTransformTensor(self, 1.0, route.x_desc, x, 0.0, route.packed_desc, copy)
+                route.packed_kernels.forward(self, copy, copy, scale, bias, mean, variance, epsilon)
+                cudnnTransformTensor(self, alpha, route.packed_desc, copy, beta, route.y_desc, y)
+            else:
+                cudnnBatchNormalizationForwardInference(
+                    self, route.mode, alpha, beta, route.x_desc, x, route.y_desc, y, route.bn_desc,
+                    scale, bias, mean, variance, epsilon)
             route.finish(self, y, residual, y)
         except Error as error:
             raise error._within("Handle.batch_norm_inference") from None
@@ -225,9 +261,9 @@ class NormalizationOperations:
 
         running = (1 - momentum) * running + momentum * (the batch's mean, or unbiased variance).
 
-        `persistent` asks for cuDNN's SPATIAL_PERSISTENT mode, which is the default for packed NHWC:
-        there it is many times faster, and fuses the add and ReLU. cuDNN warns that the mode may
-        overflow to NaN or infinity on very large inputs; False avoids it.
+        `persistent` asks for cuDNN's SPATIAL_PERSISTENT mode, which by default runs packed NHWC where
+        it is as fast as cydnn's own kernel. cuDNN warns that the mode may overflow to NaN or infinity
+        on very large inputs; False avoids it. Only cuDNN's kernels use the `workspace`.
         """
         cdef BatchNormState state = BatchNormState.__new__(BatchNormState)
         cdef Route route
@@ -247,12 +283,18 @@ class NormalizationOperations:
                 normalised = state.before = allocate(self, route.y_layout)
             elif same_memory(residual, y):
                 residual, beta = None, 1.0
-            cudnnBatchNormalizationForwardTrainingEx(
-                self, route.mode, route.ops, alpha, beta, route.x_desc, x, z_desc, z, route.y_desc,
-                normalised, route.bn_desc, scale, bias, momentum, running_mean, running_variance,
-                epsilon, state.statistics, state.statistics.ptr + route.inverse_offset, route.fused,
-                self._scratch(route.training_bytes, workspace), route.training_bytes, state.reserve,
-                route.reserve_bytes)
+            inverse_deviation = state.statistics.ptr + route.inverse_offset
+            if route.kernels is not None:
+                route.kernels.forward(
+                    self, x, normalised, scale, bias, state.statistics, inverse_deviation, epsilon,
+                    running_mean, running_variance, momentum, residual, state.reserve, alpha, beta)
+            else:
+                cudnnBatchNormalizationForwardTrainingEx(
+                    self, route.mode, route.ops, alpha, beta, route.x_desc, x, z_desc, z, route.y_desc,
+                    normalised, route.bn_desc, scale, bias, momentum, running_mean, running_variance,
+                    epsilon, state.statistics, inverse_deviation, route.fused,
+                    self._scratch(route.training_bytes, workspace), route.training_bytes,
+                    state.reserve, route.reserve_bytes)
             route.finish(self, normalised, residual, y)
         except Error as error:
             raise error._within("Handle.batch_norm_training") from None
@@ -278,28 +320,34 @@ class NormalizationOperations:
         try:
             route = route_of(state)
             route.check_scalars(alpha, beta)
-            saved, y_desc, dz_desc, dz = state, route.y_desc, None, None
+            saved, y_desc = state, route.y_desc
             if dresidual is not None and not route.has_residual:
                 raise ArgumentError("dresidual is given, and the training call had no residual")
             if any([same_memory(dresidual, other) for other in (saved.x, dx)]):
                 raise ArgumentError("dresidual is the same memory as x or dx")
-            if dresidual is None and (route.ops is ADDED or route.activation is not None):
-                dresidual = allocate(self, route.y_layout)
-            if route.ops is ADDED:
-                dz_desc, dz = y_desc, dresidual
-            elif route.activation is not None:
+            inverse_deviation = saved.statistics.ptr + route.inverse_offset
+            if route.activation is not None:
+                dz = allocate(self, route.y_layout) if dresidual is None else dresidual
                 cudnnActivationBackward(self, route.activation, 1.0, y_desc, saved.y, y_desc, dy,
-                                        y_desc, saved.before, 0.0, y_desc, dresidual)
-                dy = dresidual
+                                        y_desc, saved.before, 0.0, y_desc, dz)
+                dy, dresidual = dz, None
+            if route.kernels is not None:
+                route.kernels.backward(
+                    self, saved.x, dy, dx, saved.scale, saved.statistics, inverse_deviation,
+                    saved.epsilon, dscale, dbias, dresidual, saved.reserve, alpha, beta,
+                    parameter_alpha, parameter_beta)
+                return
+            dz_desc, dz = None, None
+            if route.ops is ADDED:
+                dz_desc, dz = y_desc, allocate(self, route.y_layout) if dresidual is None else dresidual
             elif dresidual is not None and not same_memory(dresidual, dy):
                 cudnnAddTensor(self, 1.0, y_desc, dy, 0.0, y_desc, dresidual)
             cudnnBatchNormalizationBackwardEx(
                 self, route.mode, route.ops, alpha, beta, parameter_alpha, parameter_beta,
                 route.x_desc, saved.x, y_desc, saved.y, y_desc, dy, dz_desc, dz, route.x_desc, dx,
                 route.bn_desc, saved.scale, saved.bias, dscale, dbias, saved.epsilon, saved.statistics,
-                saved.statistics.ptr + route.inverse_offset, route.fused,
-                self._scratch(route.backward_bytes, workspace), route.backward_bytes, saved.reserve,
-                route.reserve_bytes)
+                inverse_deviation, route.fused, self._scratch(route.backward_bytes, workspace),
+                route.backward_bytes, saved.reserve, route.reserve_bytes)
         except Error as error:
             raise error._within("Handle.batch_norm_backward") from None
         finally:

@@ -2,37 +2,20 @@
 
 from __future__ import annotations
 
-import math
 from typing import TYPE_CHECKING, Any, Literal, NamedTuple, overload
 
-from cydnn import ops
-from cydnn._calls.families.normalization import PER_ACTIVATION, PERSISTENT, PLAIN, SPATIAL, Form
-from cydnn._calls.generated import normalization as c
 from cydnn._calls.operands import result, spec
-from cydnn._kernels.arrays import vector
-from cydnn._kernels.parts import Part
-from cydnn.functional._layouts import by_channel, tensor
-from cydnn.functional._operation import Operation, Recipe, Through, filled
-from cydnn.runtime.arguments import as_number, format_of, real_type
+from cydnn.functional._layouts import by_channel
+from cydnn.functional._operation import Operation, Recipe, Through
+from cydnn.runtime.arguments import as_number, real_type
 from cydnn.runtime.errors import ArgumentError
 from cydnn.runtime.layouts import Layout
+from cydnn.tuning.batch_norm.kernels import Kernels
 from cydnn.typing import Array, Out
 
 if TYPE_CHECKING:
-    from cydnn._kernels.symbols import Symbol
     from cydnn.descriptors.handle import Handle
     from cydnn.runtime.arrays import DeviceArray
-
-
-@ops.Formula
-def _factor(var: Symbol, weight: Symbol | None, eps: Symbol) -> Symbol:
-    return ops.rsqrt(var + eps) * (1 if weight is None else weight)
-
-
-@ops.Formula
-def _normalized(x: Symbol, mean: Symbol | None, factor: Symbol, bias: Symbol | None) -> Symbol:
-    y = (x if mean is None else x - mean) * factor
-    return y if bias is None else y + bias
 
 
 class _Settings(NamedTuple):
@@ -45,48 +28,29 @@ class _Settings(NamedTuple):
 class _Geometry:
     """The normalisation of x, and its calls. An absent weight is 1, and an absent bias 0."""
 
-    def __init__(self, x: Layout, settings: _Settings) -> None:
-        self.x = by_channel(x)
-        images, channels, *space = x.shape
-        merged = images, channels, math.prod(space[:-1]), math.prod(space[-1:])
-        self.desc, self.eps = tensor(merged, x.dtype, format_of(x)), as_number(settings.eps, "eps", 0)
-        mode = PERSISTENT if self.x.format == "NHWC" else SPATIAL
-        if settings.per_activation or math.prod(x.shape[2:]) == 1:
-            mode = PER_ACTIVATION
-        self.form = Form(mode, PLAIN, None)
-        dtype, shape = real_type(x.dtype), x.shape[1:] if settings.per_activation else x.shape[1:2]
-        self.statistic = Layout.packed(dtype, shape)
-        self.bn_desc = tensor(self.form.parameter_shape(self.desc.shape), dtype)
+    def __init__(self, x: Layout, settings: _Settings, training: bool) -> None:
+        self.x, self.eps = by_channel(x), as_number(settings.eps, "eps", 0)
+        shape = x.shape[1:] if settings.per_activation else x.shape[1:2]
+        self.statistic = Layout.packed(real_type(x.dtype), shape)
         self.vector = spec(self.statistic)
-        self.broadcast_shape = shape + (1,) * (len(x.shape) - 1 - len(shape))
+        self.kernels = Kernels(self.x, self.statistic, training, affine=False)
 
     def like(self, given: Layout | None) -> Through:
         """A parameter. Those of a half-precision model may have the input's type."""
         dtype = self.x.dtype if given and given.dtype == self.x.dtype else self.statistic.dtype
         return Through(self.statistic._replace(dtype=dtype), self.statistic.dtype)
 
-    def given_or(self, handle: Handle, parameter: Array | None, value: float) -> Array:
-        return filled(handle, self.vector, value) if parameter is None else parameter
-
-    def _memory(self, handle: Handle, size: int) -> tuple[Any, int, DeviceArray | None, int]:
-        """The workspace and the reserve. Only a fused add leaves anything in that for backward."""
-        spare = self.form.reserve_size(handle, None, self.desc)
-        reserve = vector(handle, "uint8", spare) if spare else None
-        return handle._scratch(size), size, reserve, spare
-
     def infer(
         self,
         handle: Handle,
         x: Array,
-        mean: Array | None,
+        mean: Array,
         var: Array,
         weight: Array | None,
         bias: Array | None,
         y: Array,
     ) -> None:
-        given = mean, _factor(var, weight, self.eps, handle=handle), bias
-        placed = [None if p is None else Part.of(p, "").reshaped(self.broadcast_shape) for p in given]
-        _normalized(x, *placed, out=y, handle=handle)
+        self.kernels.forward(handle, x, y, weight, bias, mean, var, self.eps)
 
     def train(
         self,
@@ -101,15 +65,8 @@ class _Geometry:
         mean: Array,
         invstd: Array,
     ) -> None:
-        affine = self.bn_desc, self.given_or(handle, weight, 1), self.given_or(handle, bias, 0)
-        running = as_number(momentum, "momentum"), running_mean, running_var
-        head = handle, self.form.mode, PLAIN, 1.0, 0.0, self.desc, x, None, None, self.desc, y
-        with handle._locked():
-            size = self.form.training_size(handle, self.desc, None, self.desc, self.bn_desc, None)
-            memory: Any = self._memory(handle, size)
-            c.cudnnBatchNormalizationForwardTrainingEx(
-                *head, *affine, *running, self.eps, mean, invstd, None, *memory
-            )
+        running = running_mean, running_var, as_number(momentum, "momentum")
+        self.kernels.forward(handle, x, y, weight, bias, mean, invstd, self.eps, *running)
 
     def backward(
         self,
@@ -123,18 +80,10 @@ class _Geometry:
         dweight: Array,
         dbias: Array,
     ) -> None:
-        desc = self.desc
         if mean is None or invstd is None:
             mean, invstd = result(handle, self.vector), result(handle, self.vector)
             self.train(handle, 0.0, x, None, None, None, None, dx, mean, invstd)
-        head = handle, self.form.mode, PLAIN, 1.0, 0.0, 1.0, 0.0
-        data = desc, x, desc, None, desc, dy, None, None, desc, dx
-        affine = self.bn_desc, self.given_or(handle, weight, 1), None, dweight, dbias
-        saved = self.eps, mean, invstd
-        with handle._locked():
-            size = self.form.backward_size(handle, desc, desc, desc, None, desc, self.bn_desc, None)
-            arguments: Any = *head, *data, *affine, *saved, None, *self._memory(handle, size)
-            c.cudnnBatchNormalizationBackwardEx(*arguments)
+        self.kernels.backward(handle, x, dy, dx, weight, mean, invstd, self.eps, dweight, dbias)
 
     def inference_backward(
         self,
@@ -148,10 +97,7 @@ class _Geometry:
         dweight: Array,
         dbias: Array,
     ) -> None:
-        """The parameters' gradients are those of training with these statistics, and dx is not."""
-        invstd = _factor(var, None, self.eps, handle=handle)
-        self.backward(handle, x, dy, None, mean, invstd, dx, dweight, dbias)
-        self.infer(handle, dy, None, var, weight, None, dx)
+        self.kernels.backward(handle, x, dy, dx, weight, mean, var, self.eps, dweight, dbias)
 
 
 def _check_pair(first: Layout | None, second: Layout | None, names: str) -> None:
@@ -167,7 +113,7 @@ def _forward(
     bias: Layout | None,
     settings: _Settings,
 ) -> Recipe:
-    g = _Geometry(x, settings)
+    g = _Geometry(x, settings, settings.training)
     inputs: list[Any] = [g.x, *map(g.like, (mean, var, weight, bias))]
     _check_pair(mean, var, "running_mean and running_var")
     if settings.training:
@@ -192,7 +138,7 @@ def _backward(
     invstd: Layout | None,
     settings: _Settings,
 ) -> Recipe:
-    g = _Geometry(x, settings)
+    g = _Geometry(x, settings, training=True)
     _check_pair(mean, invstd, "mean and invstd")
     inputs: list[Any] = [g.x, g.x, g.like(weight), g.statistic, g.statistic]
     return Recipe(g.backward, inputs, [g.x, g.like(weight), g.like(weight)])
@@ -201,7 +147,7 @@ def _backward(
 def _inference_backward(
     x: Layout, dy: Layout, mean: Layout, var: Layout, weight: Layout | None, settings: _Settings
 ) -> Recipe:
-    g = _Geometry(x, settings)
+    g = _Geometry(x, settings, training=False)
     inputs: list[Any] = [g.x, g.x, *map(g.like, (mean, var, weight))]
     return Recipe(g.inference_backward, inputs, [g.x, g.like(weight), g.like(weight)])
 

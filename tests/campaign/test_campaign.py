@@ -20,7 +20,13 @@ from cydnn.runtime.layouts import Layout
 from cydnn.tuning.choices import Algorithm
 from support import python
 
-QUICK = {"convolution": 24, "fusion": 22, "graph": 40, "functional": 2 * len(functions.FUNCTIONS)}
+QUICK = {
+    "convolution": 24,
+    "fusion": 22,
+    "graph": 40,
+    "batch_norm": 30,
+    "functional": 2 * len(functions.FUNCTIONS),
+}
 SECONDS_ON_A_GPU = 3  # for each family; there, most of the time goes into compiling
 
 

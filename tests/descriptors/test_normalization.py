@@ -1,10 +1,11 @@
 import copy
+import logging
 
 import numpy as np
 import pytest
 
 import cydnn
-from cydnn import capi
+from cydnn import capi, devices
 from support import FLOATS, assert_close
 from support.batch_norms import EPSILON, MOMENTUM, Case
 
@@ -60,21 +61,116 @@ def test_all_three_passes_match_the_reference(handle, dtype, format, residual, a
     case.assert_has({"y": case.inferred(residual, activation or "identity")})
     case.y.fill(np.nan)
     state = both_passes(handle, case, residual, activation)
+    assert state.fused == (activation == "relu")
+
+
+@pytest.mark.parametrize(("residual", "activation"), EXTRAS)
+@pytest.mark.parametrize("format", ["NCHW", "NHWC"])
+@pytest.mark.parametrize("dtype", FLOATS)
+def test_cudnn_trains_when_asked_and_fuses_what_it_can(handle, dtype, format, residual, activation):
+    state = both_passes(handle, Case(dtype, format), residual, activation, persistent=True)
     assert state.fused == (format == "NHWC" and dtype != "float64" and activation == "relu")
+
+
+@pytest.mark.parametrize(
+    ("shape", "format", "persistent", "words"),
+    [
+        ((3, 12, 23, 29), "NCHW", None, "by our kernel"),
+        ((3, 12, 23, 29), "NHWC", None, "by cuDNN, since its persistent kernel is as fast"),
+        ((3, 12, 23, 29), "NHWC", False, "by our kernel"),
+        ((3, 11, 23, 29), "NHWC", None, "by our kernel"),
+        ((3, 11, 23, 29), "NHWC", True, "by cuDNN, since the persistent mode is asked for"),
+    ],
+)
+def test_the_logger_hears_once_whose_kernel_runs(handle, caplog, shape, format, persistent, words):
+    case = Case("float32", format, shape)
+    with caplog.at_level(logging.INFO, "cydnn"):
+        both_passes(handle, case, persistent=persistent)
+        train(handle, case, persistent=persistent)
+    (message,) = caplog.messages
+    assert message.startswith(f"batch norm of float32 {shape} {format} in training runs {words}")
+
+
+@pytest.mark.parametrize("per_activation", [False, True])
+@pytest.mark.parametrize("format", ["NCHW", "NHWC"])
+def test_there_may_be_more_images_than_cudnn_takes(handle, format, per_activation):
+    case = Case("float32", format, (131_071, 2, 1, 2), per_activation)
+    infer(handle, case)
+    case.assert_has({"y": case.inferred()})
+    both_passes(handle, case)
+
+
+def test_inference_takes_more_images_than_cudnn_between_two_layouts(handle):
+    case = Case("float32", "NCHW", (65_536, 2, 1, 2))
+    y_desc = cydnn.TensorDescriptor(case.desc.shape, "float32", "NHWC")
+    y, parameters = y_desc.to_device(case.host["z"]), (case.scale, case.bias, case.mean, case.variance)
+    tensors = case.desc, case.x, y_desc, y, case.bn_desc, *parameters
+    handle.batch_norm_inference(*tensors, epsilon=EPSILON, residual=y, activation="relu")
+    assert_close(y, case.inferred(True, "relu"), 1e-5)
+
+
+@pytest.mark.parametrize(
+    ("per_activation", "most"), [(False, 65_535), (True, 131_070)], ids=["spatial", "per_activation"]
+)
+def test_the_c_call_keeps_its_limit_and_names_a_way_round(handle, per_activation, most):
+    def infer_in_c(images):
+        case = Case("float32", "NCHW", (images, 2, 1, 2), per_activation)
+        mode = capi.CUDNN_BATCHNORM_PER_ACTIVATION if per_activation else capi.CUDNN_BATCHNORM_SPATIAL
+        tensors = case.desc, case.x, case.desc, case.y, case.bn_desc, case.scale, case.bias
+        capi.cudnnBatchNormalizationForwardInference(
+            handle, mode, 1, 0, *tensors, case.mean, case.variance, EPSILON
+        )
+        case.assert_has({"y": case.inferred()})
+
+    infer_in_c(most)
+    with pytest.raises(cydnn.NotSupportedError, match=f"takes {most}; .*Handle.* no such limit"):
+        infer_in_c(most + 1)
+
+
+def test_our_kernel_needs_no_workspace_and_a_dry_run_leaves_it_out(handle):
+    case = Case("float32", "NCHW", (40, 2, 32, 32))
+    with devices.dry_run():
+        backward(handle, case, train(handle, case, activation="relu"))
+    assert np.isnan(case.y.to_host()).all()
+    both_passes(handle, case, workspace=cydnn.Workspace(0))
+
+
+def test_our_kernel_refuses_what_cudnn_does(handle):
+    case, single = Case(), Case(shape=(1, 3, 1, 1))
+    tensors = case.desc, case.x, case.desc, case.y, case.bn_desc, case.scale, case.bias
+    with pytest.raises(cydnn.BadParamError, match="epsilon must be at least 0"):
+        handle.batch_norm_training(*tensors, epsilon=-1)
+    with pytest.raises(cydnn.ArgumentError, match="running mean and variance must be both given"):
+        handle.batch_norm_training(*tensors, case.mean)
+    with pytest.raises(cydnn.ArgumentTypeError, match="bias: expected an array"):
+        handle.batch_norm_training(*tensors[:-1], None)
+    with pytest.raises(cydnn.ArgumentError, match="residual: the array has"):
+        train(handle, case, residual=single.z)
+    with pytest.raises(cydnn.ArgumentError, match="one value to average over"):
+        train(handle, single)
 
 
 @pytest.mark.parametrize("per_activation", [False, True])
 @pytest.mark.parametrize("shape", [(5, 3, 4, 2), (5, 6, 1, 1), (3, 4, 2, 3, 2), (3, 1, 4, 4)])
 @pytest.mark.parametrize("format", ["NCHW", "NHWC"])
-def test_any_shape_runs_whether_or_not_it_can_be_fused(handle, format, shape, per_activation):
+@pytest.mark.parametrize("persistent", [None, True])
+def test_any_shape_runs_whether_or_not_it_can_be_fused(
+    handle, format, shape, per_activation, persistent
+):
     for residual in False, True:
-        both_passes(handle, Case("float32", format, shape, per_activation), residual, "relu")
+        both_passes(
+            handle,
+            Case("float32", format, shape, per_activation),
+            residual,
+            "relu",
+            persistent=persistent,
+        )
 
 
 def test_the_stride_of_an_axis_of_size_1_does_not_stop_fusion(handle):
     case = Case("float16", "NHWC", (1, 8, 5, 3))
     case.desc.set(case.desc.shape, "float16", strides=(1000, *case.desc.strides[1:]))
-    assert both_passes(handle, case, True, "relu").fused
+    assert both_passes(handle, case, True, "relu", persistent=True).fused
 
 
 @pytest.mark.parametrize(
@@ -96,20 +192,25 @@ def test_the_persistent_mode_is_the_default_for_nhwc_and_can_be_chosen(
 
 @pytest.mark.parametrize("activation", [None, "relu"])
 @pytest.mark.parametrize("format", ["NCHW", "NHWC"])
-def test_the_residual_may_be_the_output_and_its_gradient_dy(handle, format, activation):
+@pytest.mark.parametrize("persistent", [None, True])
+def test_the_residual_may_be_the_output_and_its_gradient_dy(handle, format, activation, persistent):
     case = Case("float32", format)
     infer(handle, case, residual=case.y.copy_from(case.z)[:], activation=activation)
     case.assert_has({"y": case.inferred(True, activation or "identity")})
-    state = train(handle, case, residual=case.y.copy_from(case.z)[:], activation=activation)
+    residual = case.y.copy_from(case.z)[:]
+    state = train(handle, case, residual=residual, activation=activation, persistent=persistent)
     case.dz = case.dy
     backward(handle, case, state, dresidual=case.dy)
     case.assert_has(case.trained(True, activation or "identity"))
 
 
 @pytest.mark.parametrize("format", ["NCHW", "NHWC"])
-def test_the_residuals_gradient_is_optional_and_parameter_gradients_accumulate(handle, format):
+@pytest.mark.parametrize("persistent", [None, True])
+def test_the_residuals_gradient_is_optional_and_parameter_gradients_accumulate(
+    handle, format, persistent
+):
     case = Case("float32", format)
-    state = train(handle, case, residual=case.z, activation="relu")
+    state = train(handle, case, residual=case.z, activation="relu", persistent=persistent)
     backward(handle, case, state)
     backward(handle, case, state, parameter_alpha=2, parameter_beta=1)
     expected = case.trained(True, "relu")
@@ -117,7 +218,8 @@ def test_the_residuals_gradient_is_optional_and_parameter_gradients_accumulate(h
 
 
 @pytest.mark.parametrize("format", ["NCHW", "NHWC"])
-def test_alpha_and_beta_blend_y_and_dx(handle, format):
+@pytest.mark.parametrize("persistent", [None, True])
+def test_alpha_and_beta_blend_y_and_dx(handle, format, persistent):
     case = Case("float32", format)
     expected, z = case.trained(), case.host["z"]
     case.y.copy_from(case.z)
@@ -125,7 +227,8 @@ def test_alpha_and_beta_blend_y_and_dx(handle, format):
     case.assert_has({"y": 2 * case.inferred() + 0.5 * z})
     case.y.copy_from(case.z)
     case.dx.copy_from(case.z)
-    backward(handle, case, train(handle, case, alpha=2, beta=0.5), alpha=3, beta=-1)
+    state = train(handle, case, alpha=2, beta=0.5, persistent=persistent)
+    backward(handle, case, state, alpha=3, beta=-1)
     case.assert_has({"y": 2 * expected["y"] + 0.5 * z, "dx": 3 * expected["dx"] - z})
 
 
@@ -153,9 +256,9 @@ def test_running_statistics_are_optional_and_the_identity_is_no_activation(handl
 def test_a_callers_workspace_is_used_and_checked(handle):
     case = Case("float16", "NHWC")
     with pytest.raises(cydnn.ArgumentError, match="workspace: the array has 16 bytes"):
-        train(handle, case, workspace=cydnn.empty(16, "uint8"))
+        train(handle, case, persistent=True, workspace=cydnn.empty(16, "uint8"))
     pool = cydnn.Workspace()
-    both_passes(handle, case, workspace=pool)
+    both_passes(handle, case, persistent=True, workspace=pool)
     assert pool.nbytes
 
 
@@ -183,9 +286,10 @@ def test_mistakes_are_named(handle):
 
 
 @pytest.mark.gpu
+@pytest.mark.parametrize("shape", [(4, 8, 5, 3), (40, 3, 32, 32), (4, 8, 15, 13)])
 @pytest.mark.parametrize("format", ["NCHW", "NHWC"])
-def test_both_passes_can_be_captured_and_replayed(gpu_handle, format):
-    case = Case("float16", format)
+def test_both_passes_can_be_captured_and_replayed(gpu_handle, format, shape):
+    case = Case("float32", format, shape)
     with gpu_handle.capture() as graph:
         state = train(gpu_handle, case, residual=case.z, activation="relu")
         backward(gpu_handle, case, state, dresidual=case.dz)

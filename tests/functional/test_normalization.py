@@ -79,6 +79,34 @@ def test_inference_takes_more_images_than_cudnn(device, rng, shape):
     agree(F.batch_norm(x, *ours), T.batch_norm(tx, *theirs))
 
 
+def test_training_takes_more_rows_than_cudnn(device, rng):
+    x, tx = random(rng, (200_704, 3))
+    expected = T.batch_norm(tx, None, None, training=True)
+    agree(y := F.batch_norm(x, None, None, training=True), expected)
+    dy, dx = gradients(rng, expected, y, tx)
+    agree(F.batch_norm_backward(dy, x)[0], dx)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("shape", [(33, 3, 4701, 4701), (429_496_731, 5)])
+def test_a_tensor_may_have_over_2_to_the_31_elements(shape):
+    x = torch.randn(shape, dtype=torch.bfloat16, device="cuda")
+    x[-1] += 1
+    y, mean, invstd = map(
+        torch.from_dlpack, F.batch_norm(x, None, None, training=True, return_stats=True)
+    )
+    moments = [torch.var_mean(x[:, c].float(), correction=0) for c in range(shape[1])]
+    variance, expected = map(torch.stack, zip(*moments, strict=True))
+    torch.testing.assert_close(mean, expected, atol=1e-5, rtol=0)
+    torch.testing.assert_close(invstd, (variance + 1e-5).rsqrt(), atol=1e-4, rtol=0)
+    for part in slice(2), slice(-2, None):
+        wanted = T.batch_norm(x[part].float(), expected, variance)
+        torch.testing.assert_close(y[part].float(), wanted, atol=1e-3, rtol=1e-2)
+    dx, dweight, _ = map(torch.from_dlpack, F.batch_norm_backward(y, x, None, mean, invstd, out=y))
+    torch.testing.assert_close(dweight / x[:, 0].numel(), torch.ones_like(dweight), atol=5e-3, rtol=0)
+    assert dx[-2:].abs().max() < 0.05  # y is the one direction that normalising takes out
+
+
 def test_running_statistics_with_gaps_are_updated_in_place(device, rng):
     (x, tx), both = random(rng, (5, 3, 4)), cydnn.to_device(np.ones((3, 2)))
     expected = torch.ones(2, 3, dtype=torch.float64)

@@ -54,7 +54,7 @@ cdef class Route:
         self.x_desc, self.y_desc, self.bn_desc = [kinds.Tensor.create(tensor) for tensor in (x, y, bn)]
         self.y_layout, self.has_residual = y.layout, has_residual
         form = Form(self.mode, PLAIN, None)
-        form.check_fit(x, bn, y=y)
+        form.check(x, bn, y=y)
         self.statistics_layout = Layout.packed(bn.dtype, (2, *bn.shape))
         self.inverse_offset = bn.layout.nbytes
         self.has_activation = activation is not None and activation.mode != IDENTITY.mode

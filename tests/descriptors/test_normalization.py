@@ -78,7 +78,7 @@ def test_cudnn_trains_when_asked_and_fuses_what_it_can(handle, dtype, format, re
         ((3, 12, 23, 29), "NCHW", None, "by our kernel"),
         ((3, 12, 23, 29), "NHWC", None, "by cuDNN, since its persistent kernel is as fast"),
         ((3, 12, 23, 29), "NHWC", False, "by our kernel"),
-        ((3, 11, 23, 29), "NHWC", None, "by our kernel"),
+        ((3, 11, 123, 129), "NHWC", None, "by our kernel"),
         ((3, 11, 23, 29), "NHWC", True, "by cuDNN, since the persistent mode is asked for"),
     ],
 )
@@ -94,7 +94,7 @@ def test_the_logger_hears_once_whose_kernel_runs(handle, caplog, shape, format, 
 @pytest.mark.parametrize("per_activation", [False, True])
 @pytest.mark.parametrize("format", ["NCHW", "NHWC"])
 def test_there_may_be_more_images_than_cudnn_takes(handle, format, per_activation):
-    case = Case("float32", format, (131_071, 2, 1, 2), per_activation)
+    case = Case("float32", format, (200_704, 2, 1, 2), per_activation)
     infer(handle, case)
     case.assert_has({"y": case.inferred()})
     both_passes(handle, case)
@@ -102,29 +102,16 @@ def test_there_may_be_more_images_than_cudnn_takes(handle, format, per_activatio
 
 def test_inference_takes_more_images_than_cudnn_between_two_layouts(handle):
     case = Case("float32", "NCHW", (65_536, 2, 1, 2))
+    tensors = case.desc, case.x, case.desc, case.y, case.bn_desc, case.scale, case.bias
+    with pytest.raises(cydnn.NotSupportedError, match=r"takes 65535; .* Handle\.batch_norm_inference"):
+        capi.cudnnBatchNormalizationForwardInference(
+            handle, capi.CUDNN_BATCHNORM_SPATIAL, 1, 0, *tensors, case.mean, case.variance, EPSILON
+        )
     y_desc = cydnn.TensorDescriptor(case.desc.shape, "float32", "NHWC")
     y, parameters = y_desc.to_device(case.host["z"]), (case.scale, case.bias, case.mean, case.variance)
     tensors = case.desc, case.x, y_desc, y, case.bn_desc, *parameters
     handle.batch_norm_inference(*tensors, epsilon=EPSILON, residual=y, activation="relu")
     assert_close(y, case.inferred(True, "relu"), 1e-5)
-
-
-@pytest.mark.parametrize(
-    ("per_activation", "most"), [(False, 65_535), (True, 131_070)], ids=["spatial", "per_activation"]
-)
-def test_the_c_call_keeps_its_limit_and_names_a_way_round(handle, per_activation, most):
-    def infer_in_c(images):
-        case = Case("float32", "NCHW", (images, 2, 1, 2), per_activation)
-        mode = capi.CUDNN_BATCHNORM_PER_ACTIVATION if per_activation else capi.CUDNN_BATCHNORM_SPATIAL
-        tensors = case.desc, case.x, case.desc, case.y, case.bn_desc, case.scale, case.bias
-        capi.cudnnBatchNormalizationForwardInference(
-            handle, mode, 1, 0, *tensors, case.mean, case.variance, EPSILON
-        )
-        case.assert_has({"y": case.inferred()})
-
-    infer_in_c(most)
-    with pytest.raises(cydnn.NotSupportedError, match=f"takes {most}; .*Handle.* no such limit"):
-        infer_in_c(most + 1)
 
 
 def test_our_kernel_needs_no_workspace_and_a_dry_run_leaves_it_out(handle):

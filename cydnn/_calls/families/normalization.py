@@ -26,7 +26,7 @@ PER_ACTIVATION, SPATIAL, PERSISTENT = t.cudnnBatchNormMode_t
 PLAIN, ACTIVATED, ADDED = t.cudnnBatchNormOps_t
 MODE = Option("mode", spatial=SPATIAL, per_activation=PER_ACTIVATION, spatial_persistent=PERSISTENT)
 
-MAX_INFERRED, MAX_PER_ACTIVATION = 65535, 131070  # images
+MAX_INFERRED = 65535
 
 Pair = tuple[Any, Any]
 
@@ -62,17 +62,6 @@ class Form(NamedTuple):
         return (1, shape[1], *(size if self.mode == PER_ACTIVATION else 1 for size in shape[2:]))
 
     def check(self, x: Tensor, parameters: Tensor, epsilon: float = 0, **others: Tensor | None) -> None:
-        """Raise unless cuDNN takes these tensors."""
-        self.check_fit(x, parameters, epsilon, **others)
-        if self.mode == PER_ACTIVATION and x.shape[0] > MAX_PER_ACTIVATION:
-            raise not_supported(
-                f"N is {x.shape[0]}, and the per_activation mode takes {MAX_PER_ACTIVATION}; the "
-                f"methods of Handle have no such limit where x and y are packed alike"
-            )
-
-    def check_fit(
-        self, x: Tensor, parameters: Tensor, epsilon: float = 0, **others: Tensor | None
-    ) -> None:
         """Raise unless the tensors fit together. z or dz counts only if there is an add."""
         tensors = {"x": x}
         for name, tensor in others.items():

@@ -222,10 +222,12 @@ struct Block {
         share(sums);
     }
 
-    INLINE void keep(Array which, Index at, double value) const {
-        if (!array(which)) return;
-        const double old = number(OLD_WEIGHT) == 0 ? 0 : number(OLD_WEIGHT) * array(which)[at];
-        array(which)[at] = number(NEW_WEIGHT) * value + old;
+    INLINE Real kept_before(Array which, Index at) const {
+        return array(which) && number(OLD_WEIGHT) != 0 ? array(which)[at] : 0;
+    }
+
+    INLINE void keep(Array which, Index at, double value, Real before) const {
+        if (array(which)) array(which)[at] = number(NEW_WEIGHT) * value + number(OLD_WEIGHT) * before;
     }
 
     // One thread for each channel `reports`: it writes the statistics, or the parameters' gradients.
@@ -233,6 +235,8 @@ struct Block {
         const Index at = parameter_of(channel);
         const Real alpha = number(ALPHA), scale = alpha * (array(SCALE) ? array(SCALE)[at] : 1);
         const Real bias = !BACKWARD && array(BIAS) ? alpha * array(BIAS)[at] : 0;
+        // Every load comes before the first store, so that the block waits for memory only once.
+        const Real first = reports ? kept_before(FIRST_KEPT, at) : 0, second = reports ? kept_before(SECOND_KEPT, at) : 0;
         const double share = 1 / double(g.count);
         if (TRAINING && !BACKWARD) {
             const double distance = sums.first * share, mean = origin(channel) + distance;
@@ -240,8 +244,8 @@ struct Block {
             const double inverse_deviation = rsqrt(variance + number(EPSILON)), slope = scale * inverse_deviation;
             if (reports) {
                 array(MEAN)[at] = mean, array(SPREAD)[at] = inverse_deviation;
-                keep(FIRST_KEPT, at, mean);
-                keep(SECOND_KEPT, at, variance * g.count / (g.count - 1));
+                keep(FIRST_KEPT, at, mean, first);
+                keep(SECOND_KEPT, at, variance * g.count / (g.count - 1), second);
             }
             return {Real(mean), Real(slope), Real(bias + (Real(mean) - mean) * slope), 0};
         }
@@ -250,7 +254,7 @@ struct Block {
         const Real gain = scale * inverse_deviation;
         if (!BACKWARD) return {mean, gain, bias, 0};
         const double dscale = sums.second * inverse_deviation, dbias = sums.first;
-        if (reports) keep(FIRST_KEPT, at, dscale), keep(SECOND_KEPT, at, dbias);
+        if (reports) keep(FIRST_KEPT, at, dscale, first), keep(SECOND_KEPT, at, dbias, second);
         return {mean, Real(-dscale * share * gain * inverse_deviation), Real(-dbias * share * gain), gain};
     }
 
@@ -316,7 +320,7 @@ INLINE void finish(const Block& block) {
         if (block.column(entry) >= block.columns()) continue;
         const Index channel = block.channel_of(block.column(entry));
         block.shared_lines()[entry] = is_merged ? block.merged_lines()[channel]
-            : block.line_of(channel, SUMS ? block.total(entry, K) : Sums{}, block.split == 0);
+            : block.line_of(channel, SUMS ? block.total(entry, K) : Sums{}, SUMS && block.split == 0);
     }
     __syncthreads();
     Line lines[K];

@@ -33,4 +33,6 @@ def is_left_to_cudnn(
 def _is_as_fast(tensor: Channels, fuses: bool) -> bool:
     """Ours needs three launches for many rows, which pay off only on a large tensor."""
     most_bytes = 64 * MIB if tensor.dtype == np.float32 and not fuses else 8 * MIB
-    return tensor.outer > FEW_ROWS and tensor.channels % 4 == 0 and tensor.nbytes < most_bytes
+    if tensor.channels % 4:  # cuDNN's loads are narrow then
+        most_bytes = MIB
+    return tensor.outer > FEW_ROWS and tensor.nbytes < most_bytes

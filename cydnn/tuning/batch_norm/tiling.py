@@ -124,8 +124,8 @@ def _in_planes(cover: Cover, work: Pass, multiprocessors: int) -> Tiling:
     # A block that has a whole channel finds it in the cache when it reads it again.
     channel_bytes = cover.positions * cover.vector_bytes
     if channel_bytes <= 64 * KIB:
-        has_few_channels = tensor.channels <= 2 * multiprocessors
-        threads = _power_of_two(batches if has_few_channels else batches // (depth + 1), 64, 512)
+        all_run_at_once = tensor.channels * batches <= 1024 * multiprocessors
+        threads = _power_of_two(batches if all_run_at_once else batches // (depth + 1), 64, 512)
         return Tiling(cover, threads, 1, depth, 0, 1)
     if channel_bytes <= 256 * KIB and tensor.channels >= multiprocessors:
         return Tiling(cover, most_threads(cover, depth), 1, depth, 0, 1)

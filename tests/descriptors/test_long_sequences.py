@@ -104,6 +104,11 @@ def test_a_long_descriptor_is_copied_and_set_again_whole():
     assert x_desc.set((6,), 4).ptr and x_desc.shape == (6, 1, 4)
 
 
+def test_the_lengths_must_fit_an_int():
+    with pytest.raises(cydnn.RangeError, match=r"fewer than 2\^31 steps"):
+        RNNDataDescriptor((1 << 31,), 4)
+
+
 def test_a_long_descriptor_never_reaches_c(cpu_handle):
     rnn, x_desc, shared = (
         RNNDescriptor("gru", 4, 4),

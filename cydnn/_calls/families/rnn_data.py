@@ -12,7 +12,7 @@ from cydnn._calls.generated import rnn_data as c
 from cydnn._calls.generated import types as t
 from cydnn._calls.options import DATA_TYPE, Option, dtype_and_lanes
 from cydnn.runtime.dtypes import as_element
-from cydnn.runtime.errors import ArgumentError
+from cydnn.runtime.errors import ArgumentError, RangeError
 from cydnn.runtime.layouts import Ints, Layout
 
 MAX_STEPS = 65535
@@ -91,6 +91,8 @@ class RNNData(NamedTuple):
                 f"{self.steps} steps, {self.batch} sequences and a vector size of {self.vector_size} "
                 f"must each be at least 1"
             )
+        if self.steps >= 1 << 31:
+            raise RangeError(f"a sequence has fewer than 2^31 steps, not {self.steps}")
         low, high = min(self.lengths), max(self.lengths)
         if low < 0 or high > self.steps:
             raise ArgumentError(f"the lengths go from {low} to {high}, outside 0 to {self.steps}")

@@ -231,7 +231,7 @@ class ConvolutionProblem(Problem):
         if not equal.spread:
             return Staging(rewrite, operands)
         mended = (0, 1, 2) if self.direction == "forward" else (1, 0, 2)
-        return Staging(rewrite, operands, mending(self, equal.spread), mended)
+        return Staging(rewrite, operands, partial(mending, self, equal.spread), mended)
 
     def _last_resorts(self, handle: Handle, terms: Terms) -> Iterator[Way]:
         """The same problem on packed copies; and for misaligned arrays, the plainest kernel."""

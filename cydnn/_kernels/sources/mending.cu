@@ -1,6 +1,7 @@
 // Computes anew, by the definition, the outputs that a rewrite's zeros may have turned into NaN.
 // A thread looks at the first of a run of channels at one pixel, since all of a run suffer together.
 // The arrays are x or dy, the filter, and y or dx. Each has three spatial axes here.
+// The numbers are alpha and the largest finite element, which some engines write for an infinity.
 
 struct Geometry {
     Whole threads, spread;
@@ -46,7 +47,7 @@ extern "C" __global__ void __launch_bounds__(THREADS) run(const Arguments a, con
     if (!CHANNELS_LAST) first = g.runs.take(image) * g.spread;
     Element* output = static_cast<Element*>(a.arrays[2]) + image * g.output_strides[0];
     UNROLLED for (int axis = 0; axis < 3; ++axis) output += pixel[axis] * g.output_strides[2 + axis];
-    if (fabs(widen(output[first * g.output_strides[1]])) < infinity()) return;
+    if (fabs(widen(output[first * g.output_strides[1]])) < Real(a.numbers[1].real)) return;
 
     for (Whole channel = first; channel < first + g.spread; ++channel) {
         const Whole group = channel / g.outputs;

@@ -9,16 +9,19 @@ from typing import TYPE_CHECKING
 import numpy as np
 
 from cydnn._calls.generated import types as t
+from cydnn._calls.runners import Runner
 from cydnn._kernels import packing
-from cydnn._kernels.launcher import Program
+from cydnn._kernels.launcher import KernelRunner, Program
 from cydnn.runtime.layouts import Ints
 
 if TYPE_CHECKING:
     from cydnn import ConvolutionProblem
 
+_LARGEST = {"float16": 65504.0, "bfloat16": 3.38e38, "float32": 3.4e38}
 
-def mending(problem: ConvolutionProblem, spread: int) -> Program:
-    """The program of (x, w, y) or (dy, w, dx), and alpha, that computes what is not finite anew."""
+
+def mending(problem: ConvolutionProblem, spread: int, alpha: float, device: int) -> Runner:
+    """The runner of (x, w, y) or (dy, w, dx) that computes anew what is not finite."""
     conv, backward = problem.conv, problem.direction == "backward_data"
     x, w, y = problem.x.layout, problem.w.layout, problem.y.layout
     input, output = (y, x) if backward else (x, y)
@@ -48,7 +51,7 @@ def mending(problem: ConvolutionProblem, spread: int) -> Program:
 
     def in_numpy(addresses: Sequence[int], numbers: Sequence[float]) -> None:
         given, filters, result = input.at(addresses[0]), w.at(addresses[1]), output.at(addresses[2])
-        suspect = ~np.isfinite(result[:, ::spread].astype(float)).repeat(spread, axis=1)
+        suspect = ~(abs(result[:, ::spread].astype(float)) < numbers[1]).repeat(spread, axis=1)
         if suspect.any():
             a, b = (filters, given) if backward else (given, filters)
             result[suspect] = numbers[0] * problem._calls.expected(conv, a, b, output.shape)[suspect]
@@ -61,4 +64,5 @@ def mending(problem: ConvolutionProblem, spread: int) -> Program:
     }
     wide = packing.needs_wide_index(math.prod(output.shape))
     source = packing.source("mending.cu", np.float32, wide, settings)
-    return Program(source, geometry, [packing.blocks(threads, packing.THREADS)], in_numpy)
+    program = Program(source, geometry, [packing.blocks(threads, packing.THREADS)], in_numpy)
+    return KernelRunner(program, device, 3, [alpha, _LARGEST[x.dtype.name]])

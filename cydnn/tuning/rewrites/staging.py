@@ -2,12 +2,12 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from functools import partial
 from typing import TYPE_CHECKING, NamedTuple
 
 from cydnn._calls.runners import Place, Runner, Steps
-from cydnn._kernels.launcher import KernelRunner, Program
+from cydnn._kernels.launcher import KernelRunner
 from cydnn._kernels.remapping import Remap
 from cydnn.tuning.choices import Rewritten
 from cydnn.tuning.ways import Terms, Way
@@ -26,12 +26,12 @@ class Staged(NamedTuple):
 class Staging(NamedTuple):
     """What runs around an equal problem, whose last operand is its output.
 
-    `mending` runs last, on the original's operands with the numbers in `mended`.
+    `mending(alpha, device)` runs last, on the original's operands with the numbers in `mended`.
     """
 
     rewrite: str
     operands: Sequence[Staged]
-    mending: Program | None = None
+    mending: Callable[[float, int], Runner] | None = None
     mended: Sequence[int] = ()
 
     def way(self, handle: Handle, terms: Terms, inner: Way) -> Way:
@@ -63,6 +63,5 @@ class Staging(NamedTuple):
         if copy_back:
             steps.add(*copy_back)
         if self.mending:
-            mended = [Place(operand, 0) for operand in self.mended]
-            steps.add(KernelRunner(self.mending, device, len(mended), [terms.alpha]), *mended)
+            steps.add(self.mending(terms.alpha, device), *(Place(n, 0) for n in self.mended))
         return steps

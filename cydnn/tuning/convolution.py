@@ -26,10 +26,11 @@ from cydnn._calls.options import DATA_TYPE, MATH_TYPE, DataTypeLike, FormatLike,
 from cydnn.runtime.arrays import DeviceArray
 from cydnn.runtime.errors import ArgumentError, ArgumentTypeError, NotSupportedError
 from cydnn.tuning import defaults, errata, products
-from cydnn.tuning.choices import Algorithm, Choice, Cublas, Record, Repacked, Rewritten
+from cydnn.tuning.choices import Algorithm, Choice, Cublas, OwnKernel, Record, Repacked, Rewritten
 from cydnn.tuning.decisions import passing_over
 from cydnn.tuning.engines import SAFE_ALIGNMENT, engine_way, forbids, on_copies
 from cydnn.tuning.graph import GraphProblem, Node
+from cydnn.tuning.kernels import KERNELS, kernels_named
 from cydnn.tuning.keys import picked, unusual
 from cydnn.tuning.problems import Problem
 from cydnn.tuning.rewrites.equals import FLIPPING, Equal, equal_of
@@ -206,6 +207,8 @@ class ConvolutionProblem(Problem):
                 trials = self._calls.trials(handle, self._descriptors(), terms.workspace_limit)
                 for algo, math_type in trials:
                     yield self._legacy(handle, terms, Algorithm(algo, math_type))
+        elif source in KERNELS:
+            yield from KERNELS[source].ways(handle, self, terms)
         elif source == defaults.CUBLAS:
             if products.product_of(self):
                 yield products.way(handle, self, terms, products.usual_choice(self))
@@ -265,6 +268,8 @@ class ConvolutionProblem(Problem):
                 raise not_supported(f"no rewrite called {choice.rewrite!r} applies")
             inner = equal.problem._way(handle, terms, choice.choice)
             return self._staging(choice.rewrite, equal).way(handle, terms, inner)
+        if isinstance(choice, OwnKernel):
+            return kernels_named(choice.kernel).way(handle, self, terms, choice)
         if isinstance(choice, Cublas):
             return products.way(handle, self, terms, choice)
         if isinstance(choice, Engine):

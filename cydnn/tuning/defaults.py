@@ -8,6 +8,7 @@ from __future__ import annotations
 import math
 from typing import TYPE_CHECKING
 
+from cydnn.tuning.kernels import KERNELS
 from cydnn.tuning.rewrites import equals
 from cydnn.tuning.rewrites.equals import FEW_CHANNELS, REWRITES, equal_of
 
@@ -29,14 +30,15 @@ _DEEP_PATCH = 512
 
 def order(problem: ConvolutionProblem) -> list[str]:
     """Every source of ways, the likeliest to be fast first. Some may have none for the problem."""
-    return list(dict.fromkeys([*favourites(problem), ENGINES, CUBLAS, *REWRITES, LEGACY]))
+    return list(dict.fromkeys([*favourites(problem), ENGINES, *KERNELS, CUBLAS, *REWRITES, LEGACY]))
 
 
 def favourites(problem: ConvolutionProblem) -> list[str]:
     """The sources that come before cuDNN's engines."""
+    kernels = [name for name, package in KERNELS.items() if package.is_default(problem)]
     if problem.flops < _LEAST_FLOPS or not equals.has_plain_floats(problem):
-        return []
-    return [name for name in _suggested(problem) if name == CUBLAS or equal_of(problem, name)]
+        return kernels
+    return kernels + [name for name in _suggested(problem) if name == CUBLAS or equal_of(problem, name)]
 
 
 def _suggested(problem: ConvolutionProblem) -> list[str]:
@@ -125,12 +127,14 @@ def _for_few_channels(problem: ConvolutionProblem) -> list[str]:
 
 def fused_order(problem: FusedConvolutionProblem) -> list[str]:
     """The same for a fused convolution. cuDNN's fused engines are quick in NHWC alone."""
-    return list(dict.fromkeys([*_fused_favourites(problem), ENGINES, UNFUSED, *REWRITES]))
+    return list(dict.fromkeys([*_fused_favourites(problem), ENGINES, UNFUSED, *KERNELS, *REWRITES]))
 
 
 def _fused_favourites(problem: FusedConvolutionProblem) -> list[str]:
     plain = problem.convolution
     first = next(iter(favourites(plain)), None)
+    if first in KERNELS:
+        return [first, UNFUSED]
     if plain.conv.groups > 1:
         return [UNFUSED]
     if not _is_nchw(plain):

@@ -30,11 +30,12 @@ from cydnn.runtime import copies
 from cydnn.runtime.arrays import DeviceArray, array_at
 from cydnn.runtime.errors import ArgumentTypeError, NotSupportedError
 from cydnn.tuning import defaults, engines, errata, planner
-from cydnn.tuning.choices import Algorithm, Choice, Record, Rewritten, Unfused
+from cydnn.tuning.choices import Algorithm, Choice, OwnKernel, Record, Rewritten, Unfused
 from cydnn.tuning.convolution import INNER_WAYS, ConvolutionProblem, ConvolutionSettings
 from cydnn.tuning.decisions import passing_over
 from cydnn.tuning.epilogue import IDENTITY, Epilogue, epilogue_runner
 from cydnn.tuning.graph import GraphBacked, GraphProblem, check_unscaled
+from cydnn.tuning.kernels import KERNELS, kernels_named
 from cydnn.tuning.keys import picked, unusual
 from cydnn.tuning.rewrites.equals import equal_of
 from cydnn.tuning.rewrites.splitting import SPLITTING, Split, required
@@ -131,6 +132,11 @@ class FusedConvolutionProblem(GraphBacked):
         return self.epilogue.alpha2 is not None
 
     @property
+    def _has_plain_bias(self) -> bool:
+        """Whether the bias is dense and of y's type, as our kernels read it."""
+        return self.bias.layout.dense and self.bias.dtype == self.convolution.y.dtype
+
+    @property
     def _operands(self) -> tuple[Operand, ...]:
         x, w, y = self.convolution._operands
         residual = [Operand("z", y.layout, may_be_output=True)] if self._adds else []
@@ -186,6 +192,9 @@ class FusedConvolutionProblem(GraphBacked):
                 plain = self.convolution, None, self._plain(terms)
                 best, _ = planner.first_that_runs(handle, *plain, lambda runner: None)
                 yield self._way(handle, terms, Unfused(best.choice))
+        elif source in KERNELS:
+            if self._has_plain_bias:
+                yield from KERNELS[source].ways(handle, self.convolution, terms, self.epilogue)
         elif rewritten := self._rewritten(source):
             inner, staging = rewritten
             ways = (way for way in inner._engines(handle, terms, _PREFERRED) if way.suits(terms))
@@ -198,7 +207,7 @@ class FusedConvolutionProblem(GraphBacked):
     def _rewritten(self, rewrite: str) -> tuple[FusedConvolutionProblem, Staging] | None:
         """After an activation, a NaN that has spread may be hidden, so no rewrite may spread one."""
         equal = equal_of(self.convolution, rewrite)
-        if equal is None or equal.spread or self.bias.dtype != self.convolution.y.dtype:
+        if equal is None or equal.spread or not self._has_plain_bias:
             return None
         y, remaps = equal.problem.y, equal.remaps
         bias = Tensor.of((1, y.shape[1], *self.bias.shape[2:]), y.data_type, y.nearest_format)
@@ -228,10 +237,14 @@ class FusedConvolutionProblem(GraphBacked):
             return self._unfused(handle, terms, choice)
         if isinstance(choice, Rewritten) and choice.rewrite == SPLITTING:
             return required(self._split()).way(handle, terms, choice.choice)
+        if isinstance(choice, Rewritten | OwnKernel) and terms.alignment < engines.SAFE_ALIGNMENT:
+            aligned = self._way(handle, terms.aligned, choice)
+            return engines.on_copies(aligned, terms, self.layouts, self.layouts)
+        if isinstance(choice, OwnKernel):
+            if not self._has_plain_bias:
+                raise not_supported("it needs a dense bias of y's type")
+            return kernels_named(choice.kernel).way(handle, plain, terms, choice, self.epilogue)
         if isinstance(choice, Rewritten):
-            if terms.alignment < engines.SAFE_ALIGNMENT:
-                aligned = self._way(handle, terms.aligned, choice)
-                return engines.on_copies(aligned, terms, self.layouts, self.layouts)
             rewritten = self._rewritten(choice.rewrite)
             if rewritten is None:
                 raise not_supported(f"no rewrite called {choice.rewrite!r} applies")
@@ -247,8 +260,8 @@ class FusedConvolutionProblem(GraphBacked):
 
     def _unfused(self, handle: Handle, terms: Terms, choice: Unfused) -> Way:
         """The convolution and then our kernel, or where that does not fit, cuDNN's legacy calls."""
-        y, bias, has_residual = self.layouts[-1], self.bias.layout, bool(self.epilogue.alpha2)
-        fits = y.dense and y.format and bias.dense and bias.dtype == y.dtype and y.dtype.kind in "fV"
+        y, has_residual = self.layouts[-1], bool(self.epilogue.alpha2)
+        fits = y.format and y.dtype.kind in "fV" and self._has_plain_bias
         has_room = not has_residual or terms.workspace_limit is None
         if not (fits and has_room and terms.alignment >= engines.SAFE_ALIGNMENT):
             inner = self.convolution._way(handle, self._plain(terms), choice.choice)

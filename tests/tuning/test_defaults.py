@@ -15,12 +15,14 @@ PATCHES = (8, 3, 112, 112), (256, 3, 14, 14)
     ("x", "w", "format", "settings", "first"),
     [
         (*PATCHES, "NHWC", {"stride": 14}, "im2col"),
-        ((32, 3, 128, 128), (96, 3, 4, 4), "NCHW", {"stride": 4}, "im2col in NCHW"),
+        ((32, 48, 64, 64), (96, 48, 2, 2), "NCHW", {"stride": 2}, "im2col in NCHW"),
         ((8, 128, 20, 20), (75, 128, 3, 3), "NHWC", {}, "padding channels"),
         ((8, 256, 32, 32), (128, 256, 1, 1), "NCHW", {}, "cuBLAS"),
         ((32, 96, 28, 28), (96, 4, 3, 3), "NCHW", {"groups": 24}, "merging groups"),
         ((8, 64, 99, 99), (2, 64, 3, 3), "NHWC", {"direction": "backward_data"}, "flipping"),
         ((32, 64, 56, 56), (64, 64, 3, 3), "NCHW", {}, "a copy to NHWC"),
+        ((32, 64, 56, 56), (64, 1, 5, 5), "NCHW", {"groups": 64}, "depthwise"),
+        ((32, 3, 128, 128), (48, 3, 5, 5), "NHWC", {"stride": 2}, "narrow"),
         ((32, 64, 56, 56), (64, 64, 3, 3), "NHWC", {}, None),
         ((1, 3, 28, 28), (8, 3, 14, 14), "NHWC", {"stride": 14}, None),
     ],
@@ -33,6 +35,18 @@ def test_the_shape_chooses_the_first_way(x, w, format, settings, first):
 def test_a_fused_convolution_in_nchw_does_not_start_with_cudnns_engines():
     problem = FusedConvolutionProblem.of((2, 8, 16, 16), (8, 8, 3, 3), activation="sigmoid")
     assert defaults.fused_order(problem)[0] == "unfused"
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize(("channels", "groups", "kernel"), [(32, 32, "depthwise"), (3, 1, "narrow")])
+def test_functional_runs_our_kernel_fused_with_no_search(torch, gpu_handle, channels, groups, kernel):
+    shapes = (32, channels, 56, 56), (32, channels // groups, 7, 7), (32,)
+    x, w, bias = (torch.randn(shape, device="cuda").half() for shape in shapes)
+    y = F.conv(x, w, bias, padding=3, groups=groups, activation="silu", handle=gpu_handle)
+    assert gpu_handle.plans[-1][1].choice.kernel == kernel
+    sums = torch.conv2d(x.double(), w.double(), bias.double(), padding=3, groups=groups)
+    wanted = torch.nn.functional.silu(sums)
+    torch.testing.assert_close(torch.from_dlpack(y).double(), wanted, atol=1e-2, rtol=2e-3)
 
 
 @pytest.mark.gpu

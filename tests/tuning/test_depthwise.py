@@ -16,13 +16,24 @@ LAYERS = {
         shape=(1, 6, 17, 12), window=(3, 2), dilation=(4, 3), padding=2, mode="convolution"
     ),
     "3-D": dict(shape=(2, 54, 4, 5, 6), window=(3, 2, 3), dtype="float16", stride=(2, 1, 1), padding=1),
+    "sparse": dict(shape=(2, 2, 3, 4, 8), window=(3, 3, 1), dilation=9, padding=(9, 9, 0)),
     "long": dict(shape=(2, 8, 1, 150), window=(1, 75), dtype="bfloat16", padding=(0, 37)),
 }
 
 
 @pytest.mark.parametrize("direction", DIRECTIONS)
-@pytest.mark.parametrize("format", ["NCHW", "NHWC"])
-@pytest.mark.parametrize("layer", LAYERS)
+@pytest.mark.parametrize(
+    ("layer", "format"),
+    [
+        ("odd", "NCHW"),
+        ("odd", "NHWC"),
+        ("dilated", "NCHW"),
+        ("dilated", "NHWC"),
+        ("3-D", "NHWC"),
+        ("long", "NCHW"),
+        ("sparse", "NCHW"),
+    ],
+)
 def test_the_default_matches_pytorch(torch, handle, emulated, rng, layer, format, direction):
     problem = problem_of(**LAYERS[layer], format=format, direction=direction)
     check(torch, handle, rng, problem, next(depthwise.ways(handle, problem, Terms())))

@@ -45,7 +45,7 @@ class Axis(NamedTuple):
 
     def tiles(self, size: int) -> int:
         """How many tiles of this size cover the target."""
-        return blocks(self.length, size) * self.spacing
+        return blocks(self.length, size) * min(self.spacing, self.target)
 
 
 class Layer(NamedTuple):

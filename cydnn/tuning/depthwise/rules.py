@@ -13,7 +13,7 @@ from cydnn.tuning.depthwise.gpus import Gpu
 from cydnn.tuning.depthwise.layers import Axis, Layer
 from cydnn.tuning.depthwise.tiling import Knobs, Tiling, round_up
 
-SEARCHED = 6  # the tilings that a search compiles
+SEARCHED = 6  # the kernels that a search compiles
 USUAL_ELEMENTS = 1 << 23  # the default is chosen for a batch with a target of about this size
 BLOCK_SIZES = 64, 128, 256
 
@@ -30,10 +30,15 @@ def has_tiling(layer: Layer, gpu: Gpu) -> bool:
 def tilings(layer: Layer, gpu: Gpu) -> Iterator[Tiling]:
     """The default, and then those that are likeliest to be fast for this very batch."""
     default = next(_best_first(layer, _usual(layer), gpu), None)
-    if default is not None:
-        yield default
-        others = (tiling for tiling in _best_first(layer, layer, gpu) if tiling != default)
-        yield from islice(others, SEARCHED - 1)
+    if default is None:
+        return
+    # Short-lived blocks read memory in a better order, which pays if they have few weights to load.
+    is_light = layer.taps <= 9 and not layer.channels_last and not layer.sums_filter
+    for waves in (4, 1) if is_light else (1, 4):  # these share a kernel
+        yield Tiling(layer, default.knobs._replace(waves=waves))
+    others = (tiling for tiling in _best_first(layer, layer, gpu) if tiling != default)
+    for tiling in islice(others, SEARCHED - 1):
+        yield Tiling(layer, tiling.knobs._replace(waves=4 if is_light else 1))
 
 
 def _usual(layer: Layer) -> Layer:

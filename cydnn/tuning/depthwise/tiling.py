@@ -242,6 +242,8 @@ class Tiling:
                 return "a tile must have a size of 1 along an axis that the problem lacks"
             if (tile * axis.step + axis.window * axis.dilation) * axis.spacing >= 1 << 29:
                 return "a tile reaches too far"
+        if layer.images * math.prod(self.tiles[DEPTH:]) >= 1 << 30:
+            return "there are too many tiles"
         if self.threads > 1024 or self.threads * knobs.resident > gpu.threads:
             return f"{knobs.resident} blocks of {self.threads} threads are too many"
         too_long = self.products > MOST_PRODUCTS or self.sums > MOST_SUMS

@@ -6,7 +6,8 @@ using Weights = Pack<float, 4>;
 
 // Lays the block's filters out as [lane][row][column][V], times alpha.
 INLINE void stage_weights(const Arguments& a, const Geometry& g, int first_channel, float* weights) {
-    const Element* filters = static_cast<const Element*>(g.filter_first ? a.arrays[0] : a.arrays[1]) + Whole(first_channel) * TAPS;
+    const Element* filters = static_cast<const Element*>(g.filter_first ? a.arrays[0] : a.arrays[1]);
+    filters += Whole(first_channel) * TAPS;
     const int channels = int(g.images[TARGET].sizes[CHANNEL]) - first_channel;
     const float alpha = a.numbers[0].real;
     // A thread keeps its tap and goes through the lanes, which leaves little to compute for each.
@@ -18,7 +19,8 @@ INLINE void stage_weights(const Arguments& a, const Geometry& g, int first_chann
         Element values[TURNS][V] = {};
         UNROLLED for (int turn = 0; turn < TURNS; ++turn)
             UNROLLED for (int v = 0; v < V; ++v)
-                if ((first_lane + turn * AT_ONCE) * V < channels) values[turn][v] = from[(turn * AT_ONCE * V + v) * TAPS];
+                if ((first_lane + turn * AT_ONCE) * V < channels)
+                    values[turn][v] = from[(turn * AT_ONCE * V + v) * TAPS];
         UNROLLED for (int turn = 0; turn < TURNS; ++turn) {
             Pack<float> pack;
             UNROLLED for (int v = 0; v < V; ++v) pack.of[v] = alpha * widen(values[turn][v]);
@@ -87,7 +89,8 @@ extern "C" __global__ void __launch_bounds__(BLOCK, RESIDENT) run(const Argument
     const bool works = worker.crew == 0 && channel < int(g.images[TARGET].sizes[CHANNEL]);
     float bias[V] = {};
     if (BIASED && works)
-        UNROLLED for (int v = 0; v < V; ++v) bias[v] = widen(static_cast<const Element*>(a.arrays[2])[channel + v]);
+        UNROLLED for (int v = 0; v < V; ++v)
+            bias[v] = widen(static_cast<const Element*>(a.arrays[2])[channel + v]);
 
     for (int buffer = 0;; buffer = (buffer + 1) % BUFFERS) {
         // A thread fetches the very places that it wrote back, so this needs no barrier before it.

@@ -19,7 +19,9 @@ INLINE float sum_over(int count, float value) {
 // `room` is how much of the image there is from the patch's start. The zeros past it must not be
 // multiplied, since x may be infinite there.
 INLINE void add_patch(const Element* source, const Element* target, const Point& room, float (&sums)[SUMS]) {
-    const auto is_real = [&](int axis, int t) { return !is_ragged(axis) || t == 0 || t * spacing(axis) < room[axis]; };
+    const auto is_real = [&](int axis, int t) {
+        return !is_ragged(axis) || t == 0 || t * spacing(axis) < room[axis];
+    };
     for_each_meeting(source, [&](const SourceRow& row, int td, int th, int kd, int kh) {
         TargetRow gradient;
         gradient.read(target, td, th);
@@ -33,7 +35,8 @@ INLINE void add_patch(const Element* source, const Element* target, const Point&
 }
 
 // Adds up each team's sums through shared memory, ROUND of them at a time, with ADDERS threads for each.
-INLINE void add_teams(const Arguments& a, const Geometry& g, int first_channel, Index split, const float (&sums)[SUMS]) {
+INLINE void add_teams(const Arguments& a, const Geometry& g, int first_channel, Index split,
+                      const float (&sums)[SUMS]) {
     constexpr int TEAMS = LANES * CHUNKS, PITCH = TEAM | 1;
     float* const shared = dynamic_shared<float>();
     const int channels = g.images[TARGET].sizes[CHANNEL];
@@ -113,7 +116,8 @@ extern "C" __global__ void __launch_bounds__(BLOCK, RESIDENT) run(const Argument
         }
         finish_copies();
         __syncthreads();
-        if (BUFFERS == 2 && number + Index(g.splits) < Index(g.tiles)) fetch_both(number + Index(g.splits), 1 - buffer);
+        if (BUFFERS == 2 && number + Index(g.splits) < Index(g.tiles))
+            fetch_both(number + Index(g.splits), 1 - buffer);
         const Tile at(g, first_channel, number);
         const Element* source = buffers + buffer * BUFFER_SIZE;
         _Pragma("unroll 1") for (int n = worker.member; worker.crew < CHUNKS && n < PATCHES; n += TEAM) {
@@ -121,10 +125,12 @@ extern "C" __global__ void __launch_bounds__(BLOCK, RESIDENT) run(const Argument
             Point room;
             bool is_real = true;
             UNROLLED for (int axis = DEPTH; axis < AXES; ++axis) {
-                room[axis] = is_flat(axis) ? 1 : int(g.images[TARGET].sizes[axis]) - at.origin[axis] - place[axis] * spacing(axis);
+                const int start = at.origin[axis] + place[axis] * spacing(axis);
+                room[axis] = is_flat(axis) ? 1 : int(g.images[TARGET].sizes[axis]) - start;
                 is_real &= room[axis] > 0;
             }
-            if (is_real) add_patch(source + source_offset(place, tap), source + SOURCE_SIZE + target_offset(place), room, sums);
+            if (is_real)
+                add_patch(source + source_offset(place, tap), source + SOURCE_SIZE + target_offset(place), room, sums);
             if (TEAM == PATCHES) break;
         }
     }

@@ -1,5 +1,5 @@
 // What the depthwise kernels share: tiles in shared memory, and the walk over a thread's patch.
-// docs/depthwise.md has the method, and tuning/depthwise/tiling.py the meaning of each setting.
+// docs/depthwise.md has the method. tuning/depthwise/programs.py gives the settings, from a `Tiling`.
 
 enum Axis { CHANNEL, DEPTH, HEIGHT, WIDTH, AXES };
 // Windows slide over the source. The target has one element for each window.
@@ -37,7 +37,9 @@ constexpr int CHUNKS = chunks(DEPTH) * chunks(HEIGHT) * chunks(WIDTH);
 
 INLINE constexpr int extent(Side side, int axis) { return side == SOURCE ? source_extent(axis) : tile(axis); }
 INLINE constexpr int pitch(Side side, int axis) { return side == SOURCE ? source_pitch(axis) : target_pitch(axis); }
-INLINE constexpr int copiers(Side side, int axis) { return side == SOURCE ? source_copiers(axis) : target_copiers(axis); }
+INLINE constexpr int copiers(Side side, int axis) {
+    return side == SOURCE ? source_copiers(axis) : target_copiers(axis);
+}
 INLINE constexpr int copy_width(Side side) { return side == SOURCE ? SOURCE_COPY : TARGET_COPY; }
 INLINE constexpr int read_width(Side side) { return side == SOURCE ? SOURCE_READ : TARGET_READ; }
 INLINE constexpr int unit(Side side, int axis) { return axis == INNERMOST ? copy_width(side) : 1; }
@@ -100,7 +102,8 @@ INLINE void for_each_vector(const Geometry& g, const Tile& at, void* array, Elem
         start[axis] += own[axis] * spacing(axis);
         shared += own[axis] * pitch(SIDE, axis);
         global += Whole(start[axis]) * (n == 0 ? 1 : int(images.strides[axis]));
-        if (sweep(SIDE, axis) >= extent(SIDE, axis)) in_array &= images.has(axis, start[axis]);  // once, not at each step
+        // An axis that takes one step is tested here, once.
+        if (sweep(SIDE, axis) >= extent(SIDE, axis)) in_array &= images.has(axis, start[axis]);
     }
     if (rest == 0) sweep_axes<SIDE, AXES>(images, own, start, shared, global, true, in_array, move);
 }

@@ -126,10 +126,11 @@ def test_other_problems_are_left_to_other_ways(cpu_handle, settings):
         narrow.way(cpu_handle, problem, Terms(), choice_of())
 
 
-def test_only_large_layers_are_worth_a_compile():
+def test_only_large_layers_with_long_stores_are_the_default():
     assert narrow.applies(problem_of("stem"))
     assert not narrow.is_default(problem_of("stem"))
     assert narrow.is_default(problem_of("stem", input=(32, 3, 224, 224)))
+    assert not narrow.is_default(problem_of("stem", format="NCHW", input=(32, 3, 226, 226)))
 
 
 def test_fma_math_forbids_it(cpu_handle):

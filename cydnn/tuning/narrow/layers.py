@@ -11,7 +11,7 @@ from cydnn.runtime.layouts import Ints
 if TYPE_CHECKING:
     from cydnn.tuning.convolution import ConvolutionProblem
 
-MOST_CHANNELS = 4
+MOST_CHANNELS, VECTOR = 4, 8
 NEEDS = (
     "the narrow kernel needs a forward pass or a filter gradient of one to four input channels in one "
     "group, in float16 or bfloat16, with packed images of under 2^30 elements each"
@@ -42,6 +42,15 @@ class Layer(NamedTuple):
     @property
     def pixels(self) -> int:
         return self.images * math.prod(self.y_sizes)
+
+    @property
+    def x_vector(self) -> int:
+        """The elements of x that move in one instruction."""
+        return math.gcd(VECTOR, self.x_sizes[2] * self.lanes)
+
+    @property
+    def y_vector(self) -> int:
+        return math.gcd(VECTOR, self.filters if self.channels_last else self.y_sizes[2])
 
 
 def layer_of(problem: ConvolutionProblem) -> Layer | None:

@@ -9,11 +9,11 @@ from typing import NamedTuple
 
 from cydnn._kernels.packing import blocks
 from cydnn.tuning.depthwise.gpus import REGISTERS, Gpu
-from cydnn.tuning.narrow.layers import Layer
-from cydnn.tuning.narrow.tiling import VECTOR, WARP, Knobs, Tiling, round_up
+from cydnn.tuning.narrow.layers import VECTOR, Layer
+from cydnn.tuning.narrow.tiling import WARP, Knobs, Tiling, round_up
 
 SMALLEST = Gpu((8, 6), 16, 1536, 99 << 10)
-MOST_WAYS = 4
+ENOUGH_WARPS = 8
 
 
 class Style(NamedTuple):
@@ -26,20 +26,26 @@ class Style(NamedTuple):
 
 
 def is_worth_compiling(layer: Layer) -> bool:
-    """Whether the layer is large enough that the kernels should beat cuDNN by some microseconds."""
-    return layer.pixels * layer.filters * layer.taps >= 1 << 25
+    """Whether the kernels should win by some microseconds. Short stores would make them lose."""
+    stores_vectors = layer.sums_filter or layer.y_vector >= 4
+    return stores_vectors and layer.pixels * layer.filters * layer.taps >= 1 << 25
 
 
 def tilings(layer: Layer, gpu: Gpu) -> Iterator[Tiling]:
-    """A few that can run, the default first."""
-    seen: set[Knobs] = set()
-    for style in _styles(layer, gpu):
-        tiling = _best_tile(layer, style, gpu)
-        if tiling and tiling.knobs not in seen:
-            yield tiling
-            seen.add(tiling.knobs)
-        if len(seen) == MOST_WAYS:
-            return
+    """A few that can run, the default first. Those that leave a multiprocessor few warps come last."""
+    is_small = layer.pixels * layer.filters < gpu.multiprocessors << 14
+    styles = _gradient_styles if layer.sums_filter else _forward_styles
+    sparse, found = [], False
+    for style in dict.fromkeys(styles(layer, is_small)):
+        if tiling := _best_tile(layer, style, gpu):
+            found = True
+            if tiling.knobs.warps * tiling.knobs.resident < ENOUGH_WARPS:
+                sparse.append(tiling)
+            else:
+                yield tiling
+    yield from sparse
+    if not found and (tiling := _best_tile(layer, _leanest(layer), gpu)):
+        yield tiling
 
 
 def _even_share(count: int, most: int, unit: int) -> int:
@@ -47,24 +53,35 @@ def _even_share(count: int, most: int, unit: int) -> int:
     return round_up(blocks(count, blocks(count, most)), unit)
 
 
-def _styles(layer: Layer, gpu: Gpu) -> Iterator[Style]:
-    """The last needs the least shared memory."""
-    unit = 32 if layer.channels_last and not layer.sums_filter else 16
-    some, many = (_even_share(layer.filters, most, unit) for most in (64, 128))
-    if layer.sums_filter:
-        for most_taps, most_warps, pixels in (80, 4, 256), (40, 4, 256), (80, 8, 512), (80, 4, 128):
-            patch = _even_share(layer.taps, most_taps, 8)
-            team = blocks(layer.taps, patch)
-            yield Style(many if patch <= 32 else some, patch, max(most_warps // team, 1) * team, pixels)
-        yield Style(16, 160, blocks(layer.taps, 160), 16)
-        return
-    if layer.pixels * layer.filters < gpu.multiprocessors * 256 * 64:
-        yield Style(32, 32, 4, 128)
-    yield Style(many, 32, 4, 512)
-    yield Style(some, 64, 4, 512)
-    yield Style(some, 32, 8, 512)
-    yield Style(some, 32, 4, 256)
-    yield Style(32, 32, 1, 32)
+def _forward_styles(layer: Layer, is_small: bool) -> list[Style]:
+    """A large patch saves reads of deep filters, and many filters save reads of the windows."""
+    filters = _even_share(layer.filters, 64, 32 if layer.channels_last else 16)
+    styles = [Style(filters, 32, 4, 512), Style(filters, 64, 4, 512), Style(filters, 32, 8, 512)]
+    if is_small:
+        return styles
+    if layer.filters % 128 == 0:
+        return [Style(128, 32, 4, 512), *styles]
+    if filters <= 32 or layer.taps > 64:
+        return [styles[1], *styles]
+    return styles
+
+
+def _gradient_styles(layer: Layer, is_small: bool) -> list[Style]:
+    def style(most_taps: int, most_warps: int, pixels: int) -> Style:
+        patch = _even_share(layer.taps, most_taps, 8)
+        team = blocks(layer.taps, patch)
+        filters = _even_share(layer.filters, 128 if patch <= 32 else 64, 16)
+        return Style(filters, patch, max(most_warps // team, 1) * team, pixels)
+
+    styles = [style(80, 4, 256), style(40, 4, 256), style(80, 8, 512)]
+    if is_small:
+        return [styles[1], *styles]
+    return [styles[2], *styles] if layer.filters <= 32 else styles
+
+
+def _leanest(layer: Layer) -> Style:
+    """The style that needs the least shared memory."""
+    return Style(16, 160, blocks(layer.taps, 160), 16) if layer.sums_filter else Style(32, 32, 1, 32)
 
 
 def _best_tile(layer: Layer, style: Style, gpu: Gpu) -> Tiling | None:

@@ -10,9 +10,9 @@ from typing import NamedTuple
 from cydnn._kernels.packing import blocks
 from cydnn.runtime.layouts import Ints
 from cydnn.tuning.depthwise.gpus import Gpu
-from cydnn.tuning.narrow.layers import Layer
+from cydnn.tuning.narrow.layers import VECTOR, Layer
 
-WARP, VECTOR, MOST_SUMS = 32, 8, 160
+WARP, MOST_SUMS = 32, 160
 
 
 class Knobs(NamedTuple):
@@ -73,18 +73,9 @@ class Tiling:
         return 16 if self.layer.sums_filter else self.knobs.patch
 
     @property
-    def x_vector(self) -> int:
-        return math.gcd(VECTOR, self.layer.x_sizes[2] * self.layer.lanes)
-
-    @property
-    def y_vector(self) -> int:
-        layer = self.layer
-        return math.gcd(VECTOR, layer.filters if layer.channels_last else layer.y_sizes[2])
-
-    @property
     def phase(self) -> int:
         """How far before its first window a row of x's tile starts, so that its vectors are aligned."""
-        return -self.layer.padding[2] * self.layer.lanes % self.x_vector
+        return -self.layer.padding[2] * self.layer.lanes % self.layer.x_vector
 
     @property
     def pairs(self) -> int:
@@ -102,7 +93,7 @@ class Tiling:
         layer = self.layer
         axes = zip(self.tile, layer.stride, layer.window, layer.dilation, strict=True)
         depth, height, width = ((n - 1) * step + (taps - 1) * gap + 1 for n, step, taps, gap in axes)
-        return depth, height, round_up(self.phase + width * layer.lanes, self.x_vector)
+        return depth, height, round_up(self.phase + width * layer.lanes, layer.x_vector)
 
     @cached_property
     def pitches(self) -> Ints:

@@ -6,7 +6,7 @@ from collections.abc import Iterator
 from typing import TYPE_CHECKING, Protocol
 
 from cydnn._calls.failures import not_supported
-from cydnn.tuning import depthwise, narrow
+from cydnn.tuning import depthwise, narrow, small
 from cydnn.tuning.choices import OwnKernel
 from cydnn.tuning.epilogue import Epilogue
 from cydnn.tuning.ways import Terms, Way
@@ -38,7 +38,7 @@ class Kernels(Protocol):
     ) -> Way: ...
 
 
-KERNELS: dict[str, Kernels] = {"depthwise": depthwise, "narrow": narrow}
+KERNELS: dict[str, Kernels] = {"depthwise": depthwise, "narrow": narrow, "small": small}
 
 
 def kernels_named(name: str) -> Kernels:

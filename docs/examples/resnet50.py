@@ -29,14 +29,15 @@ class ResNet50:
         self.steps: list[Callable[[], None]] = []
         self.searched: set[str] = set()
         self.buffers: dict[Any, Tensor] = {}
-        x = images = self.buffer("images", shape)
-        x = self.pool(self.layer(x, "conv1", "bn1", stride=2), cydnn.PoolingDescriptor(3, 1, 2))
+        images = self.buffer("images", shape)
+        x = self.pool(self.convolve(images, *self.folded("conv1", "bn1"), "stem", stride=2))
         for stage, blocks in enumerate((3, 4, 6, 3), 1):
-            for block in range(blocks):
-                x = self.block(x, f"layer{stage}.{block}.", stride=2 if block == 0 < stage - 1 else 1)
-        x = self.pool(x, cydnn.PoolingDescriptor(x[0].shape[2:], mode="average"))
-        x = self.convolve(x, weights["fc.weight"][..., None, None], weights["fc.bias"], "fc", 1, None)
-        self.images, self.logits = images[1], x[1][:, :, 0, 0]
+            x = self.first_block(x, f"layer{stage}.0.", stride=1 if stage == 1 else 2)
+            for block in range(1, blocks):
+                x = self.block(x, f"layer{stage}.{block}.")
+        w, b = weights["fc.weight"][..., None, None], weights["fc.bias"]
+        logits = self.convolve(self.average(x), w, b, "logits", activation=None)
+        self.images, self.logits = images[1], logits[1][:, :, 0, 0]
 
     def __call__(self) -> None:
         for step in self.steps:
@@ -56,27 +57,43 @@ class ResNet50:
             self.buffers[role, shape] = descriptor, descriptor.zeros(stream=self.handle.stream)
         return self.buffers[role, shape]
 
-    def block(self, x: Tensor, name: str, stride: int) -> Tensor:
-        y = self.layer(x, name + "conv1", name + "bn1")
-        y = self.layer(y, name + "conv2", name + "bn2", stride)
-        if name + "downsample.0.weight" in self.weights:
-            x = self.layer(x, name + "downsample.0", name + "downsample.1", stride, None)
-        return self.layer(y, name + "conv3", name + "bn3", residual=x)
+    def block(self, x: Tensor, name: str) -> Tensor:
+        w, b = self.folded(name + "conv3", name + "bn3")
+        return self.convolve(self.bottleneck(x, name, 1), w, b, "block", residual=x)
 
-    def layer(
-        self, x: Tensor, conv: str, norm: str, stride: int = 1, activation: Any = "relu", **more: Any
-    ) -> Tensor:
-        """A convolution with the batch norm after it folded into its filter and bias."""
+    def first_block(self, x: Tensor, name: str, stride: int) -> Tensor:
+        """It ends in a sum of two 1x1 convolutions, which is one convolution of both inputs joined."""
+        inputs = self.bottleneck(x, name, stride)[1], x[1][:, :, ::stride, ::stride]
+        w, b = self.folded(name + "conv3", name + "bn3")
+        shortcut_w, shortcut_b = self.folded(name + "downsample.0", name + "downsample.1")
+        w, b = np.concatenate([w, shortcut_w], 1), b + shortcut_b
+        batch, _, *size = inputs[0].shape
+        joined = self.buffer("joined", (batch, w.shape[1], *size))
+        self.steps.append(partial(cydnn.ops.concatenate, inputs, 1, out=joined[1], handle=self.handle))
+        return self.convolve(joined, w, b, "block")
+
+    def bottleneck(self, x: Tensor, name: str, stride: int) -> Tensor:
+        x = self.convolve(x, *self.folded(name + "conv1", name + "bn1"), "first")
+        return self.convolve(x, *self.folded(name + "conv2", name + "bn2"), "second", stride)
+
+    def folded(self, conv: str, norm: str) -> tuple[Any, Any]:
+        """The filter and bias of a convolution with the batch norm after it."""
         scale, shift, mean, variance = (
             self.weights[f"{norm}.{part}"].astype(np.float32)
             for part in ("weight", "bias", "running_mean", "running_var")
         )
         scale = scale / np.sqrt(variance + 1e-5)
-        w = self.weights[f"{conv}.weight"] * scale[:, None, None, None]
-        return self.convolve(x, w, shift - mean * scale, conv[-5:], stride, activation, **more)
+        return self.weights[f"{conv}.weight"] * scale[:, None, None, None], shift - mean * scale
 
     def convolve(
-        self, x: Tensor, w: Any, b: Any, role: str, stride: int, activation: Any, residual: Any = None
+        self,
+        x: Tensor,
+        w: Any,
+        b: Any,
+        role: str,
+        stride: int = 1,
+        activation: Any = "relu",
+        residual: Tensor | None = None,
     ) -> Tensor:
         """activation(conv(x, w) + residual + b), which is written over the residual."""
         conv, handle = cydnn.ConvolutionDescriptor(w.shape[2] // 2, stride), self.handle
@@ -95,9 +112,16 @@ class ResNet50:
         self.steps.append(partial(conv.forward_bias_activation, handle, *arrays, z=z, **options))
         return y
 
-    def pool(self, x: Tensor, pooling: cydnn.PoolingDescriptor) -> Tensor:
-        y = self.buffer("pooled", pooling.output_descriptor(x[0]).shape)
-        self.steps.append(partial(pooling.forward, self.handle, *x, *y))
+    def pool(self, x: Tensor) -> Tensor:
+        y = self.buffer("pooled", cydnn.PoolingDescriptor(3, 1, 2).output_descriptor(x[0]).shape)
+        max_pool = partial(cydnn.functional.max_pool, kernel_size=3, stride=2, padding=1)
+        self.steps.append(partial(max_pool, x[1], out=y[1], handle=self.handle))
+        return y
+
+    def average(self, x: Tensor) -> Tensor:
+        y = self.buffer("means", (*x[0].shape[:2], 1, 1))
+        mean = partial(cydnn.ops.mean, axis=(2, 3), keepdims=True)
+        self.steps.append(partial(mean, x[1], out=y[1], handle=self.handle))
         return y
 
 

@@ -66,7 +66,7 @@ def compare(network, weights, batch, by_layer):
     report("graph replay over compiled PyTorch's", graphs["cydnn"] / graphs["compiled"], 1)
     for step in ours.steps if by_layer else ():
         shapes = " ".join(str(a.shape) for a in step.args if isinstance(a, cydnn.DeviceArray))
-        report(shapes, 1e6 * replayer(step, stream, 8)(), unit="µs")
+        report(f"{step.func.__name__} {shapes}", 1e6 * replayer(step, stream, 8)(), unit="µs")
 
 
 @torch.no_grad()

@@ -104,6 +104,9 @@ def test_the_filter_gradient_keeps_to_a_workspace_limit(torch, handle, emulated,
     limit = next(narrow.ways(handle, problem, Terms())).build().workspace_size - 1
     terms = Terms(deterministic=True, workspace_limit=limit)
     check(torch, handle, rng, problem, next(narrow.ways(handle, problem, terms)), terms)
+    terms = Terms(workspace_limit=limit // 5)
+    with pytest.raises(cydnn.OutOfMemoryError, match="needs a workspace"):
+        next(narrow.ways(handle, problem, terms)).runner(terms)
 
 
 @pytest.mark.parametrize(

@@ -35,8 +35,8 @@ class Kernel(DirectKernel[Tiling]):
         later_grids, workspace_size = [], 0
         if tiling.layer.sums_filter:
             sums = tiling.groups * knobs.filters * tiling.team * knobs.patch
-            if limit is not None:
-                splits = max(min(splits, limit // (4 * sums)), 1)
+            if limit is not None:  # with yet fewer blocks, other ways would be faster
+                splits = max(min(splits, limit // (4 * sums)), packing.blocks(splits, 4))
             later_grids, workspace_size = [packing.blocks(sums, 8 * knobs.warps)], 4 * sums * splits
         program = Program(
             self.source,

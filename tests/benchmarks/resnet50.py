@@ -1,6 +1,7 @@
 """The ResNet-50 example after its search, on 224x224 images, beside PyTorch on the same random weights.
 
 PyTorch is in benchmark mode, and compiled with frozen weights. `--by-layer` times each of our calls.
+The example folds each batch norm, and joins each projecting shortcut to its block's last convolution.
 """
 
 import argparse
@@ -63,7 +64,8 @@ def compare(network, weights, batch, by_layer):
             report(f"{how}, {name}", 1e3 * seconds, unit="ms")
     target = 0.25 if batch == 1 else None
     report("plain calls over eager PyTorch", calls["cydnn"] / calls["eager PyTorch"], target)
-    report("graph replay over compiled PyTorch's", graphs["cydnn"] / graphs["compiled"], 1)
+    target = {1: 0.65, 32: 0.68}.get(batch, 1)
+    report("graph replay over compiled PyTorch's", graphs["cydnn"] / graphs["compiled"], target)
     for step in ours.steps if by_layer else ():
         shapes = " ".join(str(a.shape) for a in step.args if isinstance(a, cydnn.DeviceArray))
         report(f"{step.func.__name__} {shapes}", 1e6 * replayer(step, stream, 8)(), unit="µs")

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Callable
 from dataclasses import dataclass
 from functools import partial
@@ -10,7 +11,7 @@ from typing import TYPE_CHECKING, NamedTuple
 from cydnn import ops
 from cydnn._calls.families.convolution import Convolution, check_settings
 from cydnn._calls.families.filter import Filter
-from cydnn._calls.families.tensor import Tensor
+from cydnn._calls.families.tensor import MAX_ELEMENTS, Tensor
 from cydnn._calls.generated import types as t
 from cydnn._calls.keys import ByValue
 from cydnn._calls.operands import spec
@@ -161,10 +162,20 @@ def _forward(
     return Recipe(run, [g.x, g.w, run.bias, g.y], [g.y], in_place=[3])
 
 
+def _bias_adder(images: Images, shape: Ints) -> Callable[[Handle, Array, Array], object]:
+    """cuDNN's call takes the host less time than our kernel, which has no limit of size."""
+    each_channel = shape[1], *[1] * images.ndim
+    if math.prod(shape) > MAX_ELEMENTS:
+        role = Role(Layout.packed(images.dtype, each_channel))
+        return lambda handle, bias, y: _add(y, Part(bias, role), out=y, handle=handle)
+    bias_desc, y_desc = images.tensor((1, *each_channel)), images.tensor(shape)
+    return lambda handle, bias, y: handle.add_tensor(bias_desc, bias, y_desc, y)
+
+
 def _to_input(name: str, images: Images, x: Ints, w: Layout, settings: _Backward) -> Recipe:
     g = _Geometry(images, x, w.shape, settings, "backward_data")
     planned = Planned(name, g.problem, bool(settings.deterministic))
-    by_channel = Role(Layout.packed(images.dtype, (x[1], *[1] * images.ndim)))
+    add_bias = _bias_adder(images, x)
 
     def run(handle: Handle, dy: Array, w: Array, b: Array | None, dx: Array) -> None:
         if g.border is None:
@@ -173,7 +184,7 @@ def _to_input(name: str, images: Images, x: Ints, w: Layout, settings: _Backward
             planned(handle, w, dy, padded := g.border.empty(handle))
             g.border.crop(handle, padded, dx)
         if b is not None:
-            _add(dx, Part(b, by_channel), out=dx, handle=handle)
+            add_bias(handle, b, dx)
 
     return Recipe(run, [g.y, g.w, Layout.packed(images.dtype, x[1:2])], [g.x])
 

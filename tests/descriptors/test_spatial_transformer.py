@@ -65,7 +65,7 @@ def test_65536_images_are_mirrored_and_their_gradients_too(handle, rng):
     with pytest.raises(cydnn.ArgumentError, match="y: is the same memory as x"):
         layer.forward(handle, desc, x, grid, desc, x)
     with pytest.raises(cydnn.Error, match="at most 65535 images.*method"):
-        capi.cudnnSpatialTfSamplerForward(handle, layer, 1.0, desc, x, grid, 0.0, desc, y)
+        capi.cudnnSpatialTfGridGeneratorForward(handle, layer, theta, grid)
 
 
 def test_a_theta_that_negates_u_mirrors_the_image(handle, rng):

@@ -5,7 +5,7 @@ import pytest
 import cydnn
 from cydnn import functional as F
 from cydnn.devices import dry_run
-from cydnn.functional import _batches
+from cydnn.functional import _batches, _convolution
 from support.functional import KINDS, agree, gradients, random, torch
 
 T = torch.nn.functional
@@ -33,6 +33,12 @@ def test_softmax_in_parts_is_pytorchs(low_limit, device, rng, dtype, format, dim
     dy, dx = gradients(rng, expected, y, tx)
     agree(F.log_softmax_backward(dy, y, dim), dx)
     agree(F.softmax(x, dim, out=x), tx.softmax(dim))
+
+
+def test_our_kernel_adds_a_transposes_bias_past_the_limit(monkeypatch, device, rng):
+    monkeypatch.setattr(_convolution, "MAX_ELEMENTS", 800)
+    (x, tx), (w, tw), (b, tb) = (random(rng, shape) for shape in (SHAPE, (3, 2, 2, 2), (2,)))
+    agree(F.conv_transpose(x, w, b), T.conv_transpose2d(tx, tw, tb))
 
 
 def test_a_part_that_is_still_too_large_is_refused(low_limit, cpu_handle):

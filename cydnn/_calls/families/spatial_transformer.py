@@ -102,6 +102,12 @@ def check_images(transformer: SpatialTransformer | None) -> None:
         )
 
 
+def blame_images(handle: Any, transformer: SpatialTransformer | None) -> None:
+    """After a GPU's sampler has failed. It does take more images if they are small."""
+    if handle.device != "cpu":
+        check_images(transformer)
+
+
 def check_channels(x: Tensor) -> None:
     if x.shape[1] > MAX_GRADIENT_CHANNELS:
         raise not_supported(

@@ -16,8 +16,8 @@ from cydnn._kernels import packing
 from cydnn._kernels.launcher import KernelRunner, Program
 from cydnn.tuning import direct
 from cydnn.tuning.choices import OwnKernel
-from cydnn.tuning.depthwise.gpus import REGISTERS, Gpu, gpu_of
 from cydnn.tuning.epilogue import Epilogue
+from cydnn.tuning.gpus import REGISTERS, Gpu, gpu_of
 from cydnn.tuning.ways import Terms, Way
 
 if TYPE_CHECKING:

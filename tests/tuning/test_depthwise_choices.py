@@ -11,9 +11,9 @@ from cydnn.runtime.errors import NotSupportedError
 from cydnn.tuning import depthwise
 from cydnn.tuning.choices import OwnKernel, choice_from
 from cydnn.tuning.depthwise import rules
-from cydnn.tuning.depthwise.gpus import SMALLEST
 from cydnn.tuning.depthwise.layers import layer_of
 from cydnn.tuning.depthwise.programs import Kernel
+from cydnn.tuning.gpus import SMALLEST
 from cydnn.tuning.ways import Terms
 from support.depthwise import DIRECTIONS, choice_of, problem_of
 

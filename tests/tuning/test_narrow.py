@@ -9,7 +9,7 @@ import cydnn
 from cydnn import ConvolutionProblem, FusedConvolutionProblem
 from cydnn.tuning import narrow
 from cydnn.tuning.choices import OwnKernel
-from cydnn.tuning.depthwise.gpus import Gpu
+from cydnn.tuning.gpus import Gpu
 from cydnn.tuning.narrow.tiling import Knobs
 from cydnn.tuning.ways import Terms
 from support.direct import Guarded, by_torch, check, run, whole_numbers

@@ -9,11 +9,11 @@ from cydnn._calls.failures import not_supported
 from cydnn.tuning import direct
 from cydnn.tuning.choices import OwnKernel
 from cydnn.tuning.depthwise import rules
-from cydnn.tuning.depthwise.gpus import SMALLEST, gpu_of
 from cydnn.tuning.depthwise.layers import layer_of
 from cydnn.tuning.depthwise.programs import NAME, Kernel
 from cydnn.tuning.depthwise.tiling import Knobs, Tiling
 from cydnn.tuning.epilogue import Epilogue
+from cydnn.tuning.gpus import SMALLEST, gpu_of
 from cydnn.tuning.ways import Terms, Way
 
 if TYPE_CHECKING:

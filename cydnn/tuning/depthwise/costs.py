@@ -8,9 +8,9 @@ from __future__ import annotations
 import math
 
 from cydnn._kernels.packing import blocks
-from cydnn.tuning.depthwise.gpus import REGISTERS, SCHEDULERS, Gpu
 from cydnn.tuning.depthwise.layers import DEPTH, HEIGHT, WIDTH
 from cydnn.tuning.depthwise.tiling import WARP, Tiling, round_up
+from cydnn.tuning.gpus import REGISTERS, SCHEDULERS, Gpu
 
 BYTE = 9  # moving a byte to or from the GPU's memory
 LOAD = 1.3  # reading or writing shared memory

@@ -14,10 +14,10 @@ from cydnn._calls.runners import Runner
 from cydnn._kernels import packing
 from cydnn._kernels.launcher import KernelRunner, Program
 from cydnn.runtime.layouts import packed_strides
-from cydnn.tuning.depthwise.gpus import gpu_of
 from cydnn.tuning.depthwise.layers import CHANNEL, DEPTH
 from cydnn.tuning.depthwise.tiling import WARP, Tiling
 from cydnn.tuning.direct import DirectKernel
+from cydnn.tuning.gpus import gpu_of
 
 NAME = "depthwise"
 

@@ -9,9 +9,9 @@ from itertools import islice, product
 
 from cydnn._kernels.packing import blocks
 from cydnn.tuning.depthwise import costs
-from cydnn.tuning.depthwise.gpus import Gpu
 from cydnn.tuning.depthwise.layers import Axis, Layer
 from cydnn.tuning.depthwise.tiling import Knobs, Tiling, round_up
+from cydnn.tuning.gpus import Gpu
 
 SEARCHED = 6  # the kernels that a search compiles
 USUAL_ELEMENTS = 1 << 23  # the default is chosen for a batch with a target of about this size

@@ -15,8 +15,8 @@ import numpy as np
 
 from cydnn._kernels.packing import VECTOR_BYTES, blocks
 from cydnn.runtime.layouts import Ints
-from cydnn.tuning.depthwise.gpus import Gpu
 from cydnn.tuning.depthwise.layers import CHANNEL, DEPTH, HEIGHT, WIDTH, Layer
+from cydnn.tuning.gpus import Gpu
 
 WARP, BANK_BYTES = 32, 128
 # Past these, a kernel takes too long to compile.

@@ -8,8 +8,8 @@ from typing import TYPE_CHECKING
 from cydnn._calls.failures import not_supported
 from cydnn.tuning import direct
 from cydnn.tuning.choices import OwnKernel
-from cydnn.tuning.depthwise.gpus import gpu_of
 from cydnn.tuning.epilogue import Epilogue
+from cydnn.tuning.gpus import gpu_of
 from cydnn.tuning.narrow import rules
 from cydnn.tuning.narrow.layers import NEEDS, layer_of
 from cydnn.tuning.narrow.programs import NAME, Kernel

@@ -13,8 +13,8 @@ from cydnn._calls.runners import Runner
 from cydnn._kernels import packing
 from cydnn._kernels.launcher import KernelRunner, Program
 from cydnn.runtime.layouts import packed_strides
-from cydnn.tuning.depthwise.gpus import gpu_of
 from cydnn.tuning.direct import DirectKernel
+from cydnn.tuning.gpus import gpu_of
 from cydnn.tuning.narrow.tiling import WARP, Tiling
 
 NAME = "narrow"

@@ -8,7 +8,7 @@ from collections.abc import Iterator
 from typing import NamedTuple
 
 from cydnn._kernels.packing import blocks
-from cydnn.tuning.depthwise.gpus import REGISTERS, Gpu
+from cydnn.tuning.gpus import REGISTERS, Gpu
 from cydnn.tuning.narrow.layers import VECTOR, Layer
 from cydnn.tuning.narrow.tiling import WARP, Knobs, Tiling, round_up
 

@@ -9,7 +9,7 @@ from typing import NamedTuple
 
 from cydnn._kernels.packing import blocks
 from cydnn.runtime.layouts import Ints
-from cydnn.tuning.depthwise.gpus import Gpu
+from cydnn.tuning.gpus import Gpu
 from cydnn.tuning.narrow.layers import VECTOR, Layer
 
 WARP, MOST_SUMS = 32, 160

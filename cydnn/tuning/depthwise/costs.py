@@ -7,9 +7,9 @@ from __future__ import annotations
 
 import math
 
-from cydnn._kernels.packing import blocks
+from cydnn._kernels.packing import VECTOR_BYTES, blocks
 from cydnn.tuning.depthwise.layers import DEPTH, HEIGHT, WIDTH
-from cydnn.tuning.depthwise.tiling import WARP, Tiling, round_up
+from cydnn.tuning.depthwise.tiling import SECTOR_BYTES, WARP, Tiling, round_up
 from cydnn.tuning.gpus import REGISTERS, SCHEDULERS, Gpu
 
 BYTE = 9  # moving a byte to or from the GPU's memory
@@ -74,12 +74,13 @@ def cost(tiling: Tiling, gpu: Gpu) -> float:
     warps = at_once * tiling.threads / WARP
     arithmetic *= max((round_up(int(warps), SCHEDULERS) / warps) ** 0.4 * (1 + 0.5 / warps), 7 / warps)
 
-    # What tiles read twice comes from the cache. Short runs of bytes come more slowly.
+    # What tiles read twice comes from the cache. Short runs, and halves of sectors, come slowly.
     arrays = math.prod(a.source for a in layer.axes) + math.prod(a.target for a in layer.axes)
     memory = BYTE * itemsize * (layer.images * arrays + 0.11 * tiles * (source + target))
     inner = layer.order[0]
     if tiling.tiles[inner] > 1:
-        memory *= 1 + 10 / (tiling.tile[inner] * itemsize)
+        run = tiling.tile[inner] * itemsize
+        memory *= 1 + 10 / run + (0.1 if run % SECTOR_BYTES == VECTOR_BYTES else 0)
 
     together = (arithmetic**2.4 + memory**2.4) ** (1 / 2.4)  # the larger, or more if they are close
     waiting = (0.11 if knobs.buffers == 2 else 0.21) / at_once

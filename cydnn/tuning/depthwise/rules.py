@@ -19,7 +19,7 @@ BLOCK_SIZES = 64, 128, 256
 
 
 def is_worth_compiling(layer: Layer) -> bool:
-    """Whether the layer is large enough that the kernels should beat cuDNN by some microseconds."""
+    """A smaller layer takes little longer than its launch, whichever kernel runs it."""
     return layer.images * math.prod(axis.target for axis in layer.axes) * layer.taps >= 1 << 23
 
 

@@ -18,7 +18,7 @@ from cydnn.runtime.layouts import Ints
 from cydnn.tuning.depthwise.layers import CHANNEL, DEPTH, HEIGHT, WIDTH, Layer
 from cydnn.tuning.gpus import Gpu
 
-WARP, BANK_BYTES = 32, 128
+WARP, BANK_BYTES, SECTOR_BYTES = 32, 128, 32
 # Past these, a kernel takes too long to compile.
 MOST_PRODUCTS, MOST_SUMS, MOST_SPAN, MOST_COPIES = 8192, 256, 2048, 128
 
@@ -276,6 +276,10 @@ class Tiling:
     def _box(self, extents: Ints, copy: int, read: int, starts: np.ndarray) -> Box:
         """Pads rows and planes so that the threads, which read from `starts`, meet in few banks."""
         order, itemsize, unit = self.layer.order, self.layer.dtype.itemsize, max(copy, read)
+        # Copies are slower if they split sectors. With many lanes, that outweighs the banks.
+        has_whole_sectors = extents[CHANNEL] * itemsize % SECTOR_BYTES == 0
+        if self.layer.channels_last and has_whole_sectors and self.lanes >= 24:
+            unit = SECTOR_BYTES // itemsize
         pitches, size = np.zeros(4, int), 1
         for n, axis in enumerate(order):
             pitches[axis] = size

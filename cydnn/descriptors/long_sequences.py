@@ -57,6 +57,7 @@ class _Stretch:
         # An empty sequence counts as one that ends in the first stretch.
         last_steps = [max(length - 1, 0) - start for length in whole.lengths]
         self.ending = _runs([0 <= step < x.steps for step in last_steps])
+        self.empty = _runs([length == 0 for length in whole.lengths])
         self.continuing = _runs([step >= x.steps for step in last_steps])
 
     def new_states(self, handle: Handle) -> list[DeviceArray]:
@@ -110,6 +111,10 @@ class _Flow(NamedTuple):
         self.copy(wanted, self.leaving[0], self.back, self.stretches[0].everyone)
         for stretch, leaving in zip(self.stretches, self.leaving, strict=True):
             self.copy(wanted, leaving, self.onward, stretch.ending)
+        # cuDNN gives an empty sequence the padding's fill as its states.
+        for state in (state for state in wanted if state is not None):
+            for run in self.stretches[0].empty:
+                copies.fill(state[:, run], 0, self.handle.stream)
 
 
 class _Arrays(NamedTuple):

@@ -38,7 +38,9 @@ def favourites(problem: ConvolutionProblem) -> list[str]:
     kernels = [name for name, package in KERNELS.items() if package.is_default(problem)]
     if problem.flops < _LEAST_FLOPS or not equals.has_plain_floats(problem):
         return kernels
-    return kernels + [name for name in _suggested(problem) if name == CUBLAS or equal_of(problem, name)]
+    others = [name for name in _suggested(problem) if name == CUBLAS or equal_of(problem, name)]
+    is_product = equals.has_patches(problem) and math.prod(problem.w.shape[1:]) > _SMALL_WINDOW
+    return others + kernels if is_product else kernels + others
 
 
 def _suggested(problem: ConvolutionProblem) -> list[str]:

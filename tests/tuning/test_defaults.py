@@ -15,6 +15,7 @@ PATCHES = (8, 3, 112, 112), (256, 3, 14, 14)
     ("x", "w", "format", "settings", "first"),
     [
         (*PATCHES, "NHWC", {"stride": 14}, "im2col"),
+        (*PATCHES, "NCHW", {"stride": 14, "direction": "backward_filter"}, "im2col"),
         ((32, 48, 64, 64), (96, 48, 2, 2), "NCHW", {"stride": 2}, "im2col in NCHW"),
         ((8, 128, 20, 20), (75, 128, 3, 3), "NHWC", {}, "padding channels"),
         ((8, 256, 32, 32), (128, 256, 1, 1), "NCHW", {}, "cuBLAS"),

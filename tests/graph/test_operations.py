@@ -148,9 +148,11 @@ def test_a_composite_is_lowered_as_its_primitives_and_keeps_its_unused_results()
 
 
 def test_a_graph_takes_32_tensors(handle):
-    x = images(2, 16, 4, 4, dtype="float32")
-    outputs = run(handle, OperationGraph(x, [x + n for n in range(15)]), [np.ones(x.shape, "float32")])
-    assert [np.unique(y.to_host()).tolist() for y in outputs] == [[n + 1] for n in range(15)]
+    x = y = images(2, 16, 4, 4, dtype="float32")
+    for n in range(1, 31):
+        y = y + n
+    (total,) = run(handle, OperationGraph(x, y), [np.ones(x.shape, "float32")])
+    assert np.unique(total.to_host()).tolist() == [466]
 
 
 X, W, M = images(2, 8, 5, 5), images(4, 8, 3, 3), Tensor((3, 4))

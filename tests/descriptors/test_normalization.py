@@ -65,11 +65,10 @@ def test_all_three_passes_match_the_reference(handle, dtype, format, residual, a
 
 
 @pytest.mark.parametrize(("residual", "activation"), EXTRAS)
-@pytest.mark.parametrize("format", ["NCHW", "NHWC"])
 @pytest.mark.parametrize("dtype", FLOATS)
-def test_cudnn_trains_when_asked_and_fuses_what_it_can(handle, dtype, format, residual, activation):
-    state = both_passes(handle, Case(dtype, format), residual, activation, persistent=True)
-    assert state.fused == (format == "NHWC" and dtype != "float64" and activation == "relu")
+def test_cudnn_trains_nhwc_when_asked_and_fuses_what_it_can(handle, dtype, residual, activation):
+    state = both_passes(handle, Case(dtype, "NHWC"), residual, activation, persistent=True)
+    assert state.fused == (dtype != "float64" and activation == "relu")
 
 
 @pytest.mark.parametrize(
@@ -79,6 +78,7 @@ def test_cudnn_trains_when_asked_and_fuses_what_it_can(handle, dtype, format, re
         ((3, 12, 23, 29), "NHWC", None, "by cuDNN, since its persistent kernel is as fast"),
         ((3, 12, 23, 29), "NHWC", False, "by our kernel"),
         ((3, 11, 123, 129), "NHWC", None, "by our kernel"),
+        ((3, 13, 23, 29), "NCHW", True, "by our kernel"),
         ((3, 11, 23, 29), "NHWC", True, "by cuDNN, since the persistent mode is asked for"),
     ],
 )

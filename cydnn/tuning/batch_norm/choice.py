@@ -20,7 +20,7 @@ def is_left_to_cudnn(
     """
     if x.format is None or not y.has_strides(x.strides):
         reason = "x and y are not packed alike"
-    elif asked:
+    elif asked and x.is_packed("NHWC"):  # in NCHW, it faults on an array at an odd element
         reason = "the persistent mode is asked for"
     elif training and has_fast_kernel and _is_as_fast(Channels.of(x, per_activation=False), fuses):
         reason = "its persistent kernel is as fast as ours, in one launch"

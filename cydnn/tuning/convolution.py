@@ -348,7 +348,7 @@ class ConvolutionProblem(Problem):
         notes = ("nondeterministic",) if choice.algo in self._calls.nondeterministic else ()
         build = partial(_LegacyRunner, handle, self, choice, terms)
         forbidden = forbids(self.conv.math_type, choice.math_type)
-        way = Way(choice, choice.math_type, notes, build, forbidden)
+        way = Way(choice, choice.math_type, notes, build, forbidden, family=choice.algo)
         return errata.doubted(way, handle, self.layouts[-1])
 
     def _descriptors(self, math_type: t.cudnnMathType_t | None = None) -> tuple[Any, ...]:

@@ -5,6 +5,7 @@ from __future__ import annotations
 import math
 import statistics
 import time
+from collections.abc import Hashable
 from dataclasses import replace
 from functools import partial
 from typing import TYPE_CHECKING
@@ -31,6 +32,8 @@ FINAL, FINAL_RUNS = 500e-6, 9
 FINALISTS, CLOSE = 6, 1.15
 # A way that takes longer than SLOW, and HOPELESS times the best so far, is timed once.
 SLOW, HOPELESS = 500e-6, 3
+# A way that takes longer than LOST, and ten times cuDNN's best, is not tried with other knobs.
+LOST = 5e-3
 # After a workspace of more than this, the pool's memory goes back to the driver.
 LARGE_WORKSPACE = 1 << 30
 
@@ -84,6 +87,7 @@ class _Race:
         )
         self.timed: list[tuple[Candidate, Runner]] = []
         self.refused: list[Candidate] = []
+        self.lost: set[Hashable] = set()
         self.errors: list[tuple[Way, Error]] = []
 
     def run(self) -> list[Candidate]:
@@ -98,6 +102,9 @@ class _Race:
         if self.timed and time.perf_counter() > self.deadline:
             self.refused.append(Candidate._refused(way, "the time budget was spent"))
             return
+        if way.family is not None and way.family in self.lost:
+            self.refused.append(Candidate._refused(way, "with other settings it was far too slow"))
+            return
         row = None
         try:
             runner = trust.runner_of(self.handle, self.problem, way, self.terms)
@@ -111,6 +118,9 @@ class _Race:
             self.refused.append(replace(row, refusal=refused.refusal) if row else refused)
         else:
             self.timed.append((replace(row, heuristic_rank=len(self.timed)), runner))
+            cudnns = (each.score for each, _ in self.timed if not each.choice._is_ours())
+            if row.score > max(LOST, 10 * min(cudnns, default=math.inf)):
+                self.lost.add(way.family)
 
     def work(self, runner: Runner) -> Work:
         return partial(runner.run, self.handle, self.scratch.addresses, self.scratch.workspace.ptr)

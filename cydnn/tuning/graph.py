@@ -25,7 +25,7 @@ from cydnn.runtime import copies
 from cydnn.runtime.arrays import DeviceArray, array_at
 from cydnn.runtime.errors import ArgumentError, ArgumentTypeError, host_memory
 from cydnn.runtime.layouts import Layout
-from cydnn.tuning import engines, trust
+from cydnn.tuning import engines, hazards, trust
 from cydnn.tuning.choices import Choice, OwnKernel, Record, Rewritten
 from cydnn.tuning.decisions import passing_over
 from cydnn.tuning.keys import picked
@@ -150,7 +150,8 @@ class GraphProblem(Problem):
 
     def lowered(self, handle: Handle, alignment: int) -> LoweredGraph:
         """The backend's descriptors."""
-        return self._expanded._lowered(handle, alignment)
+        safe = hazards.safe_layouts(self) + self.tensors[len(self.operands) :]
+        return replace(self, tensors=safe)._expanded._lowered(handle, alignment)
 
     def _lowered(self, handle: Handle, alignment: int) -> LoweredGraph:
         rank = max(3, *(len(layout.shape) for layout in self.tensors))
@@ -200,7 +201,7 @@ class GraphProblem(Problem):
         """
         if handle.device != "cpu" and not trust.has_refused(handle, owner or self):
             yield from self._every_engine(handle, terms)
-        if trust.has_refused(handle, owner or self):
+        if trust.has_refused(handle, owner or self) or hazards.misread_broadcast(self):
             if folded := self._folded:
                 for way in folded._ways(handle, terms):
                     yield way._replace(choice=Rewritten(_FOLDING, way.choice))
@@ -245,8 +246,10 @@ class GraphProblem(Problem):
         return self._finish(engines.engine_way(graph, configuration, self.math_type, operation), terms)
 
     def _finish(self, way: Way, terms: Terms) -> Way:
+        way = way._replace(forbidden=way.forbidden or hazards.misread_broadcast(self))
+        safe = hazards.safe_layouts(self)
         starts = [
-            (n, self.tensors[n], node.operation.identity)
+            (n, safe[n], node.operation.identity)
             for node in self._expanded.nodes
             for n in node.outputs
             if isinstance(node.operation, Reduce) and n is not None and n < len(self.operands)
@@ -254,8 +257,8 @@ class GraphProblem(Problem):
         if starts:
             build = way.build
             way = way._replace(build=lambda: _ReducingRunner(build(), starts))
-        if terms.alignment < engines.SAFE_ALIGNMENT:
-            way = engines.on_copies(way, terms, self.layouts, self.layouts, self.outputs)
+        if terms.alignment < engines.SAFE_ALIGNMENT or safe != self.layouts:
+            way = engines.on_copies(way, terms, self.layouts, safe, self.outputs)
         return way
 
 

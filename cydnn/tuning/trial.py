@@ -181,13 +181,17 @@ class _Noise(NamedTuple):
 
     scale: float = 1.0
     signed: bool = True
+    coarse: bool = False  # of so few values that two are often equal
 
     def of(self, layout: Layout, seed: int) -> Value:
         is_whole = layout.dtype.kind in "iu"
         scale = (
             3.0 if is_whole else max(self.scale, 2**-4) if layout.dtype.itemsize == 1 else self.scale
         )
-        return noise(layout, seed, scale, self.signed and layout.dtype.kind != "u")
+        values = noise(
+            layout, seed, 2.0 if self.coarse else scale, self.signed and layout.dtype.kind != "u"
+        )
+        return Translation().apply("ceil", values) if self.coarse else values
 
 
 def _noises(graph: GraphProblem) -> list[_Noise]:
@@ -209,4 +213,6 @@ def _noises(graph: GraphProblem) -> list[_Noise]:
             positive = present[:1] if operation.mode in _NEEDS_POSITIVE else []
             for n in present if is_wanted_positive else positive:
                 wishes[n] = wishes[n]._replace(signed=False)
+            for n in present if operation.mode in ("cmp_eq", "cmp_neq") else ():
+                wishes[n] = wishes[n]._replace(coarse=True)
     return wishes[: len(graph.operands) - graph.outputs]

@@ -100,6 +100,13 @@ def test_each_array_of_a_misaligned_problem_is_aligned_for_its_own_type(cpu_hand
     assert fault_of(cpu_handle, OperationGraph([a, b], b + a).problem, terms=Terms(alignment=2)) is None
 
 
+def test_an_equality_is_tried_on_numbers_that_are_often_equal(cpu_handle):
+    a, b = Tensor((5, 40)), Tensor((1, 40))
+    problem = OperationGraph([a, b], graph.where(graph.pointwise("cmp_eq", a, b), a, 7)).problem
+    assert fault_of(cpu_handle, problem) is None
+    assert "differ" in fault_of(cpu_handle, problem, lambda y: y.fill(7))
+
+
 def test_a_root_is_tried_on_numbers_that_have_one(cpu_handle):
     x, variance = Tensor((4, 6)), Tensor((1, 1))
     problem = OperationGraph([x, variance], x * graph.pointwise("rsqrt", variance + 1e-5)).problem

@@ -1,0 +1,81 @@
+"""Graphs on which cuDNN's engines fault, or are wrong in a way that a trial may miss."""
+
+import numpy as np
+import pytest
+
+import cydnn
+from cydnn import graph
+from cydnn._backend import attributes, engines
+from cydnn.graph import OperationGraph, Tensor
+from cydnn.tuning import hazards
+from cydnn.tuning.scratch import Scratch
+
+
+def with_no_stride_of_one():
+    x = Tensor((5, 32, 35), "bfloat16", strides=(8960, 140, 4))
+    return [x], abs(graph.pointwise("gelu", x)).set(format="NCHW")
+
+
+def with_gaps_that_break_vectors():
+    x = Tensor((2, 24, 7, 41), "bfloat16", strides=(13790, 1, 985, 24))
+    w = Tensor((16, 24, 5, 7), "bfloat16", "NHWC")
+    return [x, w], graph.pointwise("sigmoid", graph.convolution(x, w, padding=(1, 0)))
+
+
+def with_a_filter_gradient_in_another_order():
+    x, dy = Tensor((1, 3, 9, 2), "float16"), Tensor((1, 118, 11, 4), "float16")
+    dw = graph.convolution_backward_filter(x, dy, (118, 3, 3, 3), padding=2)
+    return [x, dy], dw.set(strides=(1, 118, 1062, 354))
+
+
+def with_a_broadcast_along_the_width():
+    x, w = Tensor((2, 2, 12, 286), "bfloat16", "NHWC"), Tensor((1, 2, 4, 16), "bfloat16", "NHWC")
+    rows = Tensor((2, 1, 3, 1), "bfloat16", "NHWC")
+    return [x, w, rows], graph.pointwise("max", graph.convolution(x, w, stride=(4, 16)), rows)
+
+
+COPIED = [with_no_stride_of_one, with_gaps_that_break_vectors, with_a_filter_gradient_in_another_order]
+
+
+@pytest.mark.parametrize("make", COPIED)
+def test_the_engines_get_a_packed_copy(make, monkeypatch):
+    monkeypatch.setattr(engines, "make", lambda kind, handle, **rest: attributes.make(kind, **rest))
+    problem = OperationGraph(*make()).problem
+    safe = hazards.safe_layouts(problem)
+    assert safe != problem.layouts
+    assert all(layout.format for layout in safe)
+    assert problem.lowered(None, 16).engine_count > 0
+
+
+def test_slices_that_keep_their_vectors_are_not_copied():
+    q = Tensor((2, 4, 16, 64), "float16", strides=(16 * 768, 64, 768, 1))
+    problem = OperationGraph(q, -q).problem
+    assert hazards.safe_layouts(problem) == problem.layouts
+
+
+@pytest.mark.parametrize(
+    ("shape", "is_misread"),
+    [((1, 8, 4, 1), True), ((4,), True), ((8, 1, 1), False), ((1, 8, 4, 4), False), ((1,), False)],
+)
+def test_only_a_broadcast_along_some_spatial_axes_keeps_the_engines_off(shape, is_misread):
+    x, w, other = Tensor((2, 8, 4, 4)), Tensor((8, 8, 1, 1)), Tensor(shape)
+    problem = OperationGraph([x, w, other], graph.convolution(x, w) + other).problem
+    assert bool(hazards.misread_broadcast(problem)) == is_misread
+
+
+@pytest.mark.parametrize("make", [*COPIED[::2], with_a_broadcast_along_the_width])
+def test_such_a_graph_gives_the_right_values(handle, make):
+    problem = OperationGraph(*make()).problem
+    scratch = Scratch(problem, handle.stream, check=True)
+    scratch.poison()
+    problem.plan(handle)(*scratch.inputs, *scratch.outputs)
+    assert scratch.error() < problem.tolerance
+
+
+def test_an_equality_is_right_in_every_batch(handle, rng):
+    a, b = Tensor((5, 15, 104), "float16"), Tensor((1, 1, 104), "float16")
+    operations = OperationGraph([a, b], graph.where(graph.pointwise("cmp_eq", a, b), a, 7))
+    x, y = (rng.integers(0, 3, each.shape).astype("float16") for each in (a, b))
+    result = cydnn.empty(a.shape, "float16")
+    operations.plan(handle)(cydnn.to_device(x), cydnn.to_device(y), result)
+    np.testing.assert_array_equal(result.to_host(), np.where(x == y, x, 7))

@@ -16,7 +16,7 @@ from printing import row, verdict
 from torch.nn import functional as F
 
 import cydnn
-from cydnn import functional, ops
+from cydnn import capi, functional, ops
 
 SHAPE = 128, 256, 56, 56
 FORMATS = {"NCHW": torch.contiguous_format, "NHWC": torch.channels_last}
@@ -100,7 +100,9 @@ def cases(dtype, format, handle, device="cuda"):
         2,
         lambda: functional.batch_norm(x, *statistics, out=y),
         lambda: F.batch_norm(x, *statistics),
-        lambda: handle.batch_norm_inference(d, x, d, y, bn_d, *statistics),
+        lambda: capi.cudnnBatchNormalizationForwardInference(
+            handle, capi.CUDNN_BATCHNORM_SPATIAL, 1.0, 0.0, d, x, d, y, bn_d, *statistics, 1e-5
+        ),
     )
     yield Case(
         "bias gradient",

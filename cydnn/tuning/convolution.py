@@ -37,6 +37,7 @@ from cydnn.tuning.rewrites.equals import FLIPPING, Equal, equal_of
 from cydnn.tuning.rewrites.mending import mending
 from cydnn.tuning.rewrites.splitting import SPLITTING, Split, required
 from cydnn.tuning.rewrites.staging import Staged, Staging
+from cydnn.tuning.rewrites.summing import with_beta
 from cydnn.tuning.scratch import Operand, Sample
 from cydnn.tuning.ways import REFUSALS, TOLERANCES, Terms, Way
 from cydnn.typing import ConvolutionMode, IntsLike
@@ -266,6 +267,9 @@ class ConvolutionProblem(Problem):
             equal = equal_of(self, choice.rewrite)
             if equal is None:
                 raise not_supported(f"no rewrite called {choice.rewrite!r} applies")
+            if equal.spread and terms.beta:  # mending needs an output to itself
+                way = self._way(handle, terms._replace(beta=0.0), choice)
+                return with_beta(way, self.layouts[-1], terms.beta, handle.stream._ordinal)
             inner = equal.problem._way(handle, terms, choice.choice)
             return self._staging(choice.rewrite, equal).way(handle, terms, inner)
         if isinstance(choice, OwnKernel):

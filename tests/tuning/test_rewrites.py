@@ -1,6 +1,7 @@
 """Each rewrite, and the product by cuBLAS, against PyTorch in float64, with poison around arrays."""
 
 import math
+from dataclasses import replace
 
 import numpy as np
 import pytest
@@ -93,10 +94,6 @@ def check_every_choice(handle, problem, alpha=1.0, beta=0.0):
     a, b, old = random_operands(problem)
     wanted = alpha * by_torch(problem, a, b) + beta * old.astype(float)
     for choice in our_choices(handle, problem):
-        if beta and isinstance(choice, cydnn.Rewritten) and equal_of(problem, choice.rewrite).spread:
-            with pytest.raises(cydnn.NotSupportedError, match="could not mend"):
-                run(handle, problem, choice, (a, b, old), beta=beta)
-            continue
         result = run(handle, problem, choice, (a, b, old if beta else math.nan), alpha=alpha, beta=beta)
         assert_close(problem, result, wanted, choice)
 
@@ -158,6 +155,19 @@ def test_an_infinity_reaches_only_the_outputs_whose_windows_hold_it(handle, laye
 def test_the_cuda_that_mends_a_spread_of_nan(cpu_handle, emulated, direction):
     problem = problem_of("strided groups", direction, "float16", "NHWC")
     check_infinity_stays_in_its_windows(cpu_handle, problem)
+
+
+@pytest.mark.parametrize("has_gaps", [False, True])
+def test_the_plan_of_a_rewrite_that_mends_takes_a_beta(cpu_handle, emulated, has_gaps):
+    problem = problem_of("stem", "backward_data", "float16", "NHWC")
+    if has_gaps:
+        problem = replace(problem, x=problem.x._replace(strides=(700, 1, 50, 4)))
+    w, dy, old = values = random_operands(problem)
+    dy[0, 0, 2, 2] = math.inf
+    equal = equal_of(problem, "space-to-depth")
+    choice = cydnn.Rewritten("space-to-depth", equal.problem.plan(cpu_handle).choice)
+    result = run(cpu_handle, problem, choice, values, alpha=2.0, beta=-1.5)
+    assert_close(problem, result, 2 * by_torch(problem, w, dy) - 1.5 * old.astype(float), choice)
 
 
 def fused_choices(handle, problem):

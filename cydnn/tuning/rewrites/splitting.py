@@ -14,13 +14,13 @@ from cydnn._calls.families import tensor
 from cydnn._calls.families.tensor import Tensor
 from cydnn._calls.runners import Place, Runner, Steps
 from cydnn._kernels import packing
-from cydnn._kernels.launcher import KernelRunner, Program
+from cydnn._kernels.launcher import KernelRunner
 from cydnn._kernels.remapping import Remap
-from cydnn.runtime.arguments import real_type
 from cydnn.runtime.layouts import ALLOCATION_ALIGNMENT, Ints, Layout, round_up
 from cydnn.tuning import planner, trust
 from cydnn.tuning.choices import Choice, Rewritten
 from cydnn.tuning.engines import SAFE_ALIGNMENT, on_copies
+from cydnn.tuning.rewrites.summing import summing
 from cydnn.tuning.ways import FULL_ALIGNMENT, REFUSALS, Terms, Way
 
 if TYPE_CHECKING:
@@ -219,8 +219,8 @@ class Split:
             if copy_back:
                 steps.add(*copy_back)
         if self._sums:
-            summing = _summing(w, len(self.pieces), part_bytes // w.dtype.itemsize)
-            steps.add(KernelRunner(summing, device, 2, [terms.beta]), parts, Place(output, 0))
+            program = summing(w, len(self.pieces), part_bytes // w.dtype.itemsize)
+            steps.add(KernelRunner(program, device, 2, [terms.beta]), parts, Place(output, 0))
         return steps
 
 
@@ -229,19 +229,3 @@ def required(split: Split | None) -> Split:
     if split is None:
         raise not_supported("splitting is for packed tensors of 2^31 elements and more")
     return split
-
-
-def _summing(total: Layout, count: int, step: int) -> Program:
-    """The program of (parts, total) and beta. Adding piece by piece would round half types often."""
-    parts = Layout(total.dtype, (count, *total.shape), (step, *total.strides))
-
-    def in_numpy(addresses: Sequence[int], numbers: Sequence[float]) -> None:
-        sums, result = parts.at(addresses[0]).astype(float).sum(axis=0), total.at(addresses[1])
-        result[...] = sums + numbers[0] * result.astype(float) if numbers[0] else sums
-
-    settings = {"V": 1, "Element": total.dtype}
-    source = packing.source(
-        "summing.cu", real_type(total.dtype), packing.needs_wide_index(total.size), settings
-    )
-    grids = [packing.blocks(total.size, packing.THREADS)]
-    return Program(source, packing.struct((total.size, count, step)), grids, in_numpy)

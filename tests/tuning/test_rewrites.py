@@ -212,6 +212,12 @@ def test_a_rewrite_that_does_not_apply_is_refused_by_name(handle):
         problem.plan(handle, cydnn.Rewritten("space-to-depth", problem.plan(handle).choice))
 
 
+def test_a_copy_that_no_gpu_could_hold_is_no_way(cpu_handle):
+    problem = ConvolutionProblem.of((8, 1, 8192, 8192), (1, 1, 512, 512))
+    with pytest.raises(cydnn.NotSupportedError, match="no rewrite called 'im2col' applies"):
+        problem.plan(cpu_handle, cydnn.Rewritten("im2col", products.usual_choice(problem)))
+
+
 def test_a_rewrite_is_held_to_the_workspace_limit(handle):
     problem = problem_of("patches", "forward", "float16", "NCHW")
     choice = cydnn.Rewritten("im2col", cydnn.Cublas(cydnn.capi.CUDNN_TENSOR_OP_MATH))

@@ -25,6 +25,7 @@ if TYPE_CHECKING:
 
 FEW_CHANNELS = 4
 _MERGED_GROUP = 16  # channels
+_BEYOND_MEMORY = 1 << 38  # elements; a much larger copy would not even fit a grid
 _TYPES = "float16", "bfloat16", "float32"
 
 
@@ -259,4 +260,5 @@ def has_plain_floats(problem: ConvolutionProblem) -> bool:
 
 def equal_of(problem: ConvolutionProblem, rewrite: str) -> Equal | None:
     """The result of the rewrite of this name, if there is one and it applies."""
-    return REWRITES[rewrite](problem) if rewrite in REWRITES and has_plain_floats(problem) else None
+    equal = REWRITES[rewrite](problem) if rewrite in REWRITES and has_plain_floats(problem) else None
+    return equal if equal and equal.problem.x.layout.size <= _BEYOND_MEMORY else None

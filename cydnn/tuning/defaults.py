@@ -26,6 +26,8 @@ _LARGE_IMAGES = 1 << 22
 _SMALL_WINDOW = 64
 # From patches of so many elements, a product in NHWC pays for the copy of y.
 _DEEP_PATCH = 512
+# The workspace stays with the handle. A copy of more bytes may be only so many times x and y together.
+_LARGE_COPY, _MOST_GROWTH = 1 << 30, 4
 
 
 def order(problem: ConvolutionProblem) -> list[str]:
@@ -38,9 +40,16 @@ def favourites(problem: ConvolutionProblem) -> list[str]:
     kernels = [name for name, package in KERNELS.items() if package.is_default(problem)]
     if problem.flops < _LEAST_FLOPS or not equals.has_plain_floats(problem):
         return kernels
-    others = [name for name in _suggested(problem) if name == CUBLAS or equal_of(problem, name)]
+    others = [name for name in _suggested(problem) if name == CUBLAS or _is_affordable(problem, name)]
     is_product = equals.has_patches(problem) and math.prod(problem.w.shape[1:]) > _SMALL_WINDOW
     return others + kernels if is_product else kernels + others
+
+
+def _is_affordable(problem: ConvolutionProblem, rewrite: str) -> bool:
+    """Whether it applies, with a copy of x that a caller who asked for no search can spare."""
+    equal = equal_of(problem, rewrite)
+    most_bytes = max(_LARGE_COPY, _MOST_GROWTH * (problem.x.layout.nbytes + problem.y.layout.nbytes))
+    return equal is not None and equal.problem.x.layout.nbytes <= most_bytes
 
 
 def _suggested(problem: ConvolutionProblem) -> list[str]:

@@ -33,6 +33,13 @@ def test_the_shape_chooses_the_first_way(x, w, format, settings, first):
     assert defaults.order(problem)[0] == (first or "engines")
 
 
+@pytest.mark.parametrize(("side", "first"), [(512, "partial im2col"), (4096, "engines")])
+def test_no_default_takes_gigabytes_for_a_copy_of_a_far_smaller_image(side, first):
+    problem = ConvolutionProblem.of((1, 1, side, side), (1, 1, 101, 101), padding=50)
+    assert defaults.order(problem)[0] == first
+    assert "partial im2col" in defaults.order(problem)
+
+
 def test_a_fused_convolution_in_nchw_does_not_start_with_cudnns_engines():
     problem = FusedConvolutionProblem.of((2, 8, 16, 16), (8, 8, 3, 3), activation="sigmoid")
     assert defaults.fused_order(problem)[0] == "unfused"

@@ -104,8 +104,10 @@ def ways_of(
     """The way of the default, which comes first, and then the others that a search should try."""
     if (default := next(kernels, None)) is None:
         return
-    yield default.way(device)
-    # Only a search comes this far. The threads fill the cache on disk, while it times what is ready.
+    yield (way := default.way(device))
+    if way.forbidden:  # so are the others
+        return
+    # The threads fill the cache on disk, while a search times what is ready.
     pool = ThreadPoolExecutor(os.cpu_count())
     rest = [(kernel, pool.submit(_compile_ahead, kernel, capability)) for kernel in kernels]
     pool.shutdown(wait=False)

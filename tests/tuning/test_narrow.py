@@ -137,7 +137,8 @@ def test_only_large_layers_with_long_stores_are_the_default():
 
 
 def test_fma_math_forbids_it(cpu_handle):
-    way = next(narrow.ways(cpu_handle, problem_of("stem", math_type="fma"), Terms()))
+    # Each further way would start a compilation.
+    (way,) = narrow.ways(cpu_handle, problem_of("stem", math_type="fma"), Terms())
     with pytest.raises(cydnn.NotSupportedError, match="forbids tensor cores"):
         way.runner(Terms())
 

@@ -19,6 +19,14 @@ def _aligned(offset: int) -> int:
     return round_up(offset, ALLOCATION_ALIGNMENT)
 
 
+def _as_copied(given: Layout, packed: Layout) -> tuple[Layout, Layout]:
+    """An input whose elements overlap, and which keeps its strides, moves as one block."""
+    if given == packed and given.overlaps and min(given.strides) >= 0:
+        block = Layout.packed(given.dtype, (given.reach[1],))
+        return block, block
+    return given, packed
+
+
 class RepackingRunner:
     """Copies the inputs from the `given` layouts to the `packed` ones, and the outputs back."""
 
@@ -30,7 +38,8 @@ class RepackingRunner:
         outputs: int,
         blends: bool,
     ) -> None:
-        self.inner, self.given, self.packed = inner, given, packed
+        self.inner = inner
+        self.given, self.packed = zip(*map(_as_copied, given, packed), strict=True)
         self.read = range(len(given) if blends else len(given) - outputs)
         self.written = range(-outputs, 0)
         *self.offsets, self.end = accumulate((_aligned(part.nbytes) for part in packed), initial=0)

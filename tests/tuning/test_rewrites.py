@@ -206,6 +206,16 @@ def test_the_cuda_of_the_epilogue(cpu_handle, emulated, layer, format, activatio
     check_fused(cpu_handle, layer, format, activation, residual=format == "NHWC")
 
 
+def test_a_misaligned_input_may_have_overlapping_rows(cpu_handle):
+    problem = ConvolutionProblem.of((1, 1, 5, 4), (2, 1, 2, 2))
+    problem = replace(problem, x=problem.x._replace(strides=(12, 12, 2, 1)))
+    signal, (_, w, y) = np.arange(13, dtype="float32"), random_operands(problem)
+    memory, *others = (cydnn.to_device(each, stream=cpu_handle.stream) for each in (signal, w, y))
+    problem.plan(cpu_handle)(memory[1:].ptr, *others)
+    x = problem.x.layout.at(signal[1:].ctypes.data)
+    assert_close(problem, others[-1].to_host(), by_torch(problem, x, w), None)
+
+
 def test_a_rewrite_that_does_not_apply_is_refused_by_name(handle):
     problem = problem_of("head", "forward", "float16", "NHWC")
     with pytest.raises(cydnn.NotSupportedError, match="no rewrite called 'space-to-depth' applies"):

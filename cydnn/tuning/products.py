@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING
 from cydnn._calls import gemm
 from cydnn._calls.failures import not_supported
 from cydnn._calls.generated import types as t
+from cydnn._calls.options import MATH_TYPE
 from cydnn._calls.runners import Place, Runner, Steps
 from cydnn.runtime.layouts import Layout
 from cydnn.tuning.choices import Algorithm, Cublas
@@ -59,6 +60,7 @@ def way(handle: Handle, problem: ConvolutionProblem, terms: Terms, choice: Cubla
     call = product_of(problem)
     if call is None:
         raise not_supported("it is not one product of matrices")
+    choice = Cublas(MATH_TYPE.member(choice.math_type))
     math_type = choice.math_type if problem.x.dtype.name == "float32" else t.CUDNN_TENSOR_OP_MATH
 
     def build() -> Runner:

@@ -235,6 +235,13 @@ def test_a_rewrite_is_held_to_the_workspace_limit(handle):
         problem.plan(handle, choice, workspace_limit=512)
 
 
+def test_the_math_type_of_cublas_is_read_like_any_other(cpu_handle):
+    problem = ConvolutionProblem.of((2, 4, 4, 4), (4, 4, 1, 1), math_type="fma")
+    assert problem.plan(cpu_handle, cydnn.Cublas("fma")).math_type == cydnn.capi.CUDNN_FMA_MATH
+    with pytest.raises(cydnn.ArgumentError, match="math_type must be one of"):
+        problem.plan(cpu_handle, cydnn.Cublas(99))
+
+
 def test_math_type_fma_keeps_cublas_off_the_tensor_cores(handle):
     problem = ConvolutionProblem.of((2, 64, 4, 4), (64, 64, 1, 1), math_type="fma")
     with pytest.raises(cydnn.NotSupportedError, match="forbids tensor cores"):

@@ -1,7 +1,7 @@
 """The names of the `cydnn` namespace."""
 
 from cydnn._backend.engines import Engine
-from cydnn._calls.blas import BlasHandle
+from cydnn._calls.blas import BlasHandle, BlasLtHandle
 from cydnn._calls.families.dropout import DropoutState
 from cydnn._calls.manual.library import enable_logging
 from cydnn._calls.operands import default_handle
@@ -79,6 +79,7 @@ __all__ = [
     "BadParamError",
     "BatchNormState",
     "BlasHandle",
+    "BlasLtHandle",
     "CTCLossDescriptor",
     "CacheError",
     "Candidate",

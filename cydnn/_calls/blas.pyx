@@ -1,26 +1,28 @@
-"""cuBLAS's handle, and the arguments that only its calls have. `Call` does the rest."""
+"""The handles of cuBLAS and cuBLASLt, and the arguments that only their calls have."""
 
 from cydnn._calls.call cimport Call, Scalar
 from cydnn._calls.extents cimport check_alignment
 from cydnn._calls.functions cimport symbol
 from cydnn._calls.handles cimport HandleBase
-from cydnn._calls.resources cimport Kind, Owner
+from cydnn._calls.resources cimport Kind, Owner, Resource
 from cydnn.runtime.arrays cimport DeviceArray, new_array
 from cydnn.runtime.driver cimport CPU
+from cydnn.runtime.launch cimport look
 from cydnn.runtime.memory cimport View, dense_bytes, get_layout
 from cydnn.runtime.streams cimport Stream, default_stream, stream_at, to_stream
 
 import numbers
+from typing import Self
 
 import numpy as np
 
-from cydnn._calls.families.blas import batch_alignment, lies_within
+from cydnn._calls.families.blas import OnDevice, batch_alignment, lies_within
 from cydnn._calls.generated import kinds, types
 from cydnn._calls.marshal import as_member
-from cydnn.runtime import driver, dtypes
+from cydnn.runtime import devices, driver, dtypes
 from cydnn.runtime.errors import ArgumentError, ArgumentTypeError, Error, StateError
 from cydnn.runtime.layouts import Layout
-from cydnn.typing import DeviceLike, StreamLike
+from cydnn.typing import Array, DeviceLike, StreamLike
 
 ctypedef int (*Getter)(void*, void*) noexcept nogil
 
@@ -82,6 +84,47 @@ cdef class BlasHandle(HandleBase):
         if stream != self.queue.raw:
             self.queue, self._given_stream = stream_at(stream, self.queue._ordinal, None), None
         return 0
+
+
+cdef class BlasLtHandle(Resource):
+    """A `cublasLtHandle_t`, for the cuBLASLt functions of `cydnn.capi`. Threads may share one."""
+
+    def __init__(self, device: DeviceLike | None = None) -> None:
+        from cydnn._calls.generated import lt  # which imports this module
+
+        cdef Owner owner = Owner.__new__(Owner)
+        if self.kind is not None:
+            raise StateError("this BlasLtHandle is already made")
+        owner.device = devices.resolve(device)
+        if owner.device != CPU:
+            owner.destructor = symbol("cublasLtDestroy")
+            with driver.current(owner.device):
+                owner.raw = <void*> <size_t> lt.cublasLtCreate()
+        self.raw, self.kind, self.owner, self.has_value = owner.raw, kinds.LtContext, owner, True
+
+    @classmethod
+    def from_handle(cls, ptr: int, device: DeviceLike | None = None) -> Self:
+        """Wrap a `cublasLtHandle_t` or `cublasHandle_t` that was made on `device`, and has an owner."""
+        ordinal = devices.resolve(device)
+        if ordinal == CPU:
+            raise ArgumentError("a cublasLtHandle_t belongs to a GPU, not to the reference device")
+        cdef Resource handle = super(BlasLtHandle, cls).from_handle(ptr)
+        handle.owner.device = ordinal
+        return handle
+
+    @property
+    def _ordinal(self) -> int:
+        self.check_open()
+        return self.owner.device
+
+    @property
+    def device(self) -> int | str:
+        """A GPU's number, or "cpu"."""
+        return devices.public(self._ordinal)
+
+    def _stream(self, stream: StreamLike | None) -> Stream:
+        """A call's stream, which must be of the handle's device."""
+        return to_stream(stream, self.device)
 
 
 cdef dict getters = {}
@@ -161,6 +204,13 @@ cdef int check(View* view, void* address, object layout, bint write) except -1:
                 f"shape is {given.shape} and strides {given.strides}; take the leading dimension or "
                 f"increment from those strides, or pass a contiguous copy")
     return check_alignment(address, layout.dtype.itemsize)
+
+
+def check_array(array: Array, layout: Layout) -> None:
+    """Make sure that each element of `layout` lies in an array that a descriptor points to."""
+    cdef View spare
+    cdef View* view = look(array, &spare)
+    check(view, view.data, layout, False)
 
 
 cdef void* buffer(Call call, int at, object layout, bint write) except? NULL:
@@ -246,13 +296,13 @@ cdef void* moded(Call call, int at, bint read, bint write) except NULL:
     """A scalar or a result, which is on the host or on the device as the pointer mode says."""
     cdef Scalar* scalar = <Scalar*> &call.slots[at].address
     given, layout = call.arguments[at], layout_for(call, at)
-    if (<BlasHandle> call.handle)._on_device:
+    if type(layout) is OnDevice or (call.handle is not None and (<BlasHandle> call.handle)._on_device):
         # A plain int is an address, but nobody has memory in the first pages.
         if given is None or (isinstance(given, numbers.Real) and (
                 type(given) is not int or given < 1 << 16)):
             raise call.blame(at, ArgumentTypeError(
                 f"in device pointer mode it must be an array of {layout.dtype}, not {given!r}"))
-        return buffer(call, at, layout, write)
+        return buffer(call, at, Layout(*layout) if call.handle is None else layout, write)
     if not read and given is not None:
         raise call.blame(at, ArgumentError(
             "in host pointer mode it is returned; leave it out, or call cublasSetPointerMode"))

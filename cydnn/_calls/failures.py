@@ -31,7 +31,7 @@ def take_kept_text() -> str:
 def library_error(function: str, status: int, cause: str | None) -> errors.Error:
     """The error for a status of a library that has one class of error."""
     words = f"{cause} ({status!r})" if cause else repr(status)
-    return libraries.KNOWN[libraries.home_of(function)].error(f"{function}: {words}", status)
+    return libraries.KNOWN[libraries.home_of(function)].error(words, status)._within(function)
 
 
 def status_error(function: str, status: int, text: str, cause: str | None) -> errors.Error:

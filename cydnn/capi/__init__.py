@@ -1,4 +1,4 @@
-"""The C API under its C names. `from cydnn.capi import *` stands for `cudnn.h` and `cublas_v2.h`.
+"""The C API under its C names. `from cydnn.capi import *` stands for cuDNN's and cuBLAS's headers.
 
 Inputs are as in C. Outputs on the host are returned, a failing status raises, and None is NULL.
 """
@@ -15,7 +15,7 @@ if TYPE_CHECKING:
     from cydnn.capi.removed import *  # noqa: F403
 else:
     _C_NAME = re.compile(
-        r"(cudnn|cuda|cublas|library)[A-Z]|CU(DNN|BLAS|DA)_|M(AJ|IN)OR_VERSION|PATCH_LEVEL"
+        r"(cudnn|cuda|cublas|library)[A-Z]|CU(DNN|BLAS|BLASLT|DA)_|M(AJ|IN)OR_VERSION|PATCH_LEVEL"
     )
     _names = {
         name: value

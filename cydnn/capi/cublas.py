@@ -1,8 +1,10 @@
-"""cuBLAS's functions and enums. Matrices are column-major, as in C."""
+"""The functions and enums of cuBLAS and cuBLASLt. Matrices are column-major, as in C."""
 
 from cydnn._calls.blas import BlasHandle
 from cydnn._calls.generated.cublas import *  # noqa: F403
 from cydnn._calls.generated.types import cudaDataType
+from cydnn._calls.manual.lt import cublasLtMatmulAlgo_t as cublasLtMatmulAlgo_t
+from cydnn._calls.manual.lt import cublasLtMatmulHeuristicResult_t as cublasLtMatmulHeuristicResult_t
 
 cublasHandle_t = BlasHandle
 cudaDataType_t = cublasDataType_t = cudaDataType

@@ -18,7 +18,7 @@ from cydnn._calls.generated import kinds, types
 from cydnn._calls.marshal import as_member
 """
 
-_BLAS_HEAD = "from cydnn._calls cimport blas\n"
+_BLAS_HEAD = "from libc.stdint cimport uint64_t\n\nfrom cydnn._calls cimport blas\n"
 
 # Arguments are converted in this order, so that each can depend on those before it.
 _ORDER = (

@@ -14,6 +14,7 @@ NUMBERS: dict[str, tuple[str, str, str]] = {
     "uint32_t": ("uint32_t", "0, UINT_MAX", "I"),
     "longlong": ("long long", "LLONG_MIN, LLONG_MAX", "q"),
     "size_t": ("size_t", "0, ULLONG_MAX", "Q"),
+    "uint64_t": ("uint64_t", "0, ULLONG_MAX", "Q"),
     "ulonglong": ("unsigned long long", "0, ULLONG_MAX", "Q"),
     "float": ("float", "", "f"),
     "double": ("double", "", "d"),

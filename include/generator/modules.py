@@ -29,6 +29,7 @@ from numpy.typing import NDArray
 
 import cydnn._calls.families.backend
 import cydnn._calls.families.fused_ops
+import cydnn._calls.families.lt
 from cydnn._calls.generated.types import *
 from cydnn.typing import Buffer, StreamLike
 """
@@ -182,7 +183,7 @@ def hooks(api: Api, family: str, functions: list[Function]) -> str:
             lines.append(f"    {function.name, name}: ({hook}, {tuple(finder.taken.values())}),")
             free |= finder.free
     constants = free & {*api.members(), *api.constants, *(t.c_name for t in api.of_sort("struct"))}
-    rules = "blas" if functions[0].library == "cublas" else family
+    rules = "blas" if family.startswith("blas_") else family
     sources = {"generated.types": constants, f"families.{rules}": free - constants}
     imports = [
         f"from cydnn._calls.{source} import {', '.join(sorted(names))}"

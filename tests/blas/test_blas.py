@@ -8,21 +8,8 @@ from cydnn import blas, capi
 from cydnn._calls.companion import Work
 from cydnn.runtime import copies
 from support import FLOATS, assert_close, relative_error, stall
+from support.products import VIEWS, random
 
-
-def turned(a):
-    return a.transpose(*range(a.ndim - 2), -1, -2) if a.ndim > 1 else a
-
-
-# For each kind of view: the shape to allocate for a shape, and how to view it.
-VIEWS = {
-    "packed": (lambda s: s, lambda a: a),
-    "transposed": (lambda s: (*s[:-2], *s[-2:][::-1]), turned),
-    "fortran": (lambda s: s[::-1], lambda a: a.transpose()),
-    "part": (lambda s: tuple(n + 1 for n in s), lambda a: a[(*[slice(1, None)] * a.ndim, ...)]),
-    "stepped": (lambda s: tuple(2 * n for n in s), lambda a: a[(*[slice(0, None, 2)] * a.ndim, ...)]),
-    "reversed": (lambda s: s, lambda a: a[(*[slice(None, None, -1)] * a.ndim, ...)]),
-}
 SHAPES = [
     ((4, 3), (3, 5)),
     ((3,), (3,)),
@@ -35,13 +22,6 @@ SHAPES = [
     ((4, 3), (2, 6, 3, 5)),
     ((2, 1, 4, 3), (6, 3, 5)),
 ]
-
-
-def random(rng, shape, view="packed", dtype="float64"):
-    """An array on the device, and its values."""
-    whole, take = VIEWS[view]
-    array = take(cydnn.to_device(rng.standard_normal(whole(shape)), dtype))
-    return array, array.to_host().astype(np.float64)
 
 
 @pytest.mark.parametrize("shapes", SHAPES, ids=str)

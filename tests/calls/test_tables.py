@@ -8,6 +8,7 @@ import pytest
 
 import cydnn
 from cydnn import capi
+from cydnn._calls.manual import lt
 from cydnn.runtime import libraries
 from generator.model import LIBRARIES, PUBLIC
 from support import headers, tables
@@ -36,7 +37,7 @@ def test_prototype_is_the_headers(function):
     assert [(p.c_type, c_type) for p, (c_type, _) in pairs if not agrees(p.c_type, c_type)] == []
 
 
-@pytest.mark.parametrize(("library", "least"), [("cudnn", 700), ("cublas", 80)])
+@pytest.mark.parametrize(("library", "least"), [("cudnn", 700), ("cublas", 160)])
 def test_enum_values_are_the_headers(library, least):
     compared = 0
     for name, members in headers.enums(library).items():
@@ -71,6 +72,24 @@ def test_struct_layout_is_the_headers(struct):
         ("void*" if c_type in pointers and mine[0] == "void*" else c_type, name, length)
         for mine, (c_type, name, length) in zip(ours, headers.structs()[struct.c_name], strict=True)
     ]
+
+
+def test_cublas_lt_has_each_member_of_our_enums_and_the_structs_that_we_unpack():
+    for member, enum in tables("cublas").members().items():
+        if enum.family == "lt" and capi.cublasLtGetVersion() >= 130000:
+            assert member in headers.enums("cublas")[enum.c_name]
+    structs = headers.structs("cublas")
+    assert structs["cublasLtMatmulAlgo_t"] == [("uint64_t", "data", lt.ALGO_BYTES // 8)]
+    formats = {
+        "cublasLtMatmulAlgo_t": f"{lt.ALGO_BYTES}s",
+        "size_t": "Q",
+        "float": "f",
+        "cublasStatus_t": "i",
+    }
+    *fields, reserved = structs["cublasLtMatmulHeuristicResult_t"]
+    assert reserved == ("int", "reserved", 4)
+    assert lt.RESULT.format == "".join(formats[c_type] for c_type, _, _ in fields) + "16x"
+    assert capi.cublasLtMatmulHeuristicResult_t._fields == tuple(name for _, name, _ in fields)
 
 
 def test_a_cublas_name_stands_for_the_symbol_that_its_macro_names():

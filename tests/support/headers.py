@@ -1,5 +1,6 @@
 """Reads the declarations of the installed headers of NVIDIA's libraries."""
 
+import operator
 import re
 from functools import cache
 from pathlib import Path
@@ -12,7 +13,7 @@ from cydnn.runtime import libraries
 # Each library's headers. The first must be there; library_types.h comes with the CUDA runtime.
 FILES = {
     "cudnn": ["cudnn_graph*.h"],
-    "cublas": ["cublas_api.h", "cublas_v2.h", "library_types.h"],
+    "cublas": ["cublas_api.h", "cublas_v2.h", "cublasLt.h", "library_types.h"],
     "cusparse": ["cusparse.h"],
     "cusolver": ["cusolverDn.h", "cusolver_common.h"],
     "nccl": ["nccl.h"],
@@ -77,6 +78,8 @@ def enums(library="cudnn"):
         members, value = found.setdefault(name, {}), -1
         for item in filter(str.strip, re.sub(r"#.*", "", body).split(",")):
             member, _, given = map(str.strip, item.partition("="))
+            if union := re.fullmatch(r"\(?(\w+) \| (\w+)\)?", given):
+                given = str(operator.or_(*(known.get(part) or int(part) for part in union.groups())))
             if given not in known and not re.fullmatch(r"(-?\d\w*)?", given):  # a formula or a macro
                 continue
             value = known.get(given) if given else value + 1
@@ -87,10 +90,10 @@ def enums(library="cudnn"):
 
 
 @cache
-def structs():
+def structs(library="cudnn"):
     """For each struct, the type, name and array length of each field."""
     found = {}
-    for body, name in re.findall(r"typedef\s+struct\s*\w*\s*\{(.*?)\}\s*(\w+)", text(), re.S):
+    for body, name in re.findall(r"typedef\s+struct\s*\w*\s*\{(.*?)\}\s*(\w+)", text(library), re.S):
         fields = found[name] = []
         for field in filter(str.strip, body.split(";")):
             length = re.search(r"\[(\d+)\]", field)

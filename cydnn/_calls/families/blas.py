@@ -36,7 +36,7 @@ CUDA_TYPES = {
 _NAMES = {int(member): name for name, member in CUDA_TYPES.items()}
 _SCALARS = {"16F": "float16", "32F": "float32", "64F": "float64", "32I": "int32"}
 # For each type of the sums, the types of A and B, and of C, that GemmEx takes.
-_MIXES = {
+MIXES = {
     "float16": [("float16", "float16")],
     "float32": [
         *((name, name) for name in ("float16", "bfloat16", "float32")),
@@ -46,6 +46,10 @@ _MIXES = {
     "int32": [("int8", "int32")],
 }
 _remembered = lru_cache(4096)
+
+
+class OnDevice(Layout):
+    """A scalar that is on the device, in a call whose handle has no pointer mode."""
 
 
 def _dtype(kind: str | int) -> np.dtype[Any]:
@@ -180,7 +184,7 @@ def scalar_type(compute_type: int) -> str:
 
 def check_types(a: int, b: int, c: int, compute_type: int) -> None:
     """Refuse the types that GemmEx has no kernel for."""
-    member, mixes = t.cublasComputeType_t(compute_type), _MIXES[scalar_type(compute_type)]
+    member, mixes = t.cublasComputeType_t(compute_type), MIXES[scalar_type(compute_type)]
     if a != b or (_NAMES[a], _NAMES[c]) not in mixes:
         taken = ", ".join(f"{ins} into {out}" for ins, out in mixes)
         raise CublasError(

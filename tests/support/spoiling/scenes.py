@@ -414,6 +414,48 @@ def blas(name, other):
     return values | ({"param": [-1.0, 1.0, 0.0, 0.0, 1.0]} if name[-4:] == "rotm" and not other else {})
 
 
+@scene("lt", (False,), (True,))
+def lt(name, is_fp8):
+    """The other variant is a product of fp8 with scales, and alpha and beta on the device."""
+    if is_fp8 and name not in ("cublasLtMatmul", "cublasLtMatmulAlgoGetHeuristic"):
+        return None
+    handle, operation = cublasLtCreate(), cublasLtMatmulDescCreate(CUBLAS_COMPUTE_32F, CUDA_R_32F)
+    settings = {
+        CUBLASLT_MATMUL_DESC_TRANSA: CUBLAS_OP_T,
+        CUBLASLT_MATMUL_DESC_EPILOGUE: CUBLASLT_EPILOGUE_RELU_BIAS,
+        CUBLASLT_MATMUL_DESC_BIAS_POINTER: cydnn.zeros(16, "float16"),
+    }
+    if is_fp8:
+        settings[CUBLASLT_MATMUL_DESC_A_SCALE_POINTER] = cydnn.zeros(1)
+        settings[CUBLASLT_MATMUL_DESC_POINTER_MODE] = CUBLASLT_POINTER_MODE_DEVICE
+    for setting in settings.items():
+        cublasLtMatmulDescSetAttribute(operation, *setting)
+    factor = cublasLtMatrixLayoutCreate(CUDA_R_8F_E4M3 if is_fp8 else CUDA_R_16F, 32, 16, 32)
+    result, preference = (
+        cublasLtMatrixLayoutCreate(CUDA_R_16F, 16, 16, 16),
+        cublasLtMatmulPreferenceCreate(),
+    )
+    product = handle, operation, factor, factor, result, result
+    algo = cublasLtMatmulAlgoGetHeuristic(*product, preference, 1)[0].algo
+    attr, buf = CUBLASLT_MATMUL_DESC_BIAS_POINTER, cydnn.zeros(16, "float16")
+    for word, attribute in (
+        ("Layout", CUBLASLT_MATRIX_LAYOUT_LD),
+        ("Preference", CUBLASLT_MATMUL_PREF_MAX_WORKSPACE_BYTES),
+        ("Config", CUBLASLT_ALGO_CONFIG_SPLITK_NUM),
+    ):
+        if word in name:
+            attr, buf = attribute, 16
+    return {
+        **{"LtContext": handle, "LtMatmul": operation, "LtPreference": preference, "algo": algo},
+        **{"Adesc Bdesc": factor, "LtLayout": result, "rows cols ld": 16, "requestedAlgoCount": 2},
+        **{"computeType": CUBLAS_COMPUTE_32F, "scaleType": CUDA_R_32F, "CudaType": CUDA_R_16F},
+        "algoId": cublasLtMatmulAlgoConfigGetAttribute(algo, CUBLASLT_ALGO_CONFIG_ID),
+        **{"attr": attr, "buf": buf, "sizeInBytes": 4 if "Config" in name else 8},
+        **{"alpha beta": cydnn.zeros(1) if is_fp8 else 0.5, "workspaceSizeInBytes": 256},
+        "stream": cydnn.Stream,
+    }
+
+
 @scene("cuda", (cudaMemcpyHostToDevice,), (cudaMemcpyDeviceToHost,), (cudaMemcpyDeviceToDevice,))
 def cuda(name, kind):
     if kind != cudaMemcpyHostToDevice and "Memcpy" not in name:

@@ -87,7 +87,7 @@ def spoils_of(call, key):
 
 
 def _by_value(value, call, key):
-    if isinstance(value, HandleBase):
+    if isinstance(value, HandleBase | cydnn.BlasLtHandle):
         return _of_handle(value)
     if isinstance(value, Resource):
         return _of_descriptor(value, call)
@@ -143,6 +143,10 @@ def _of_handle(handle):
 def _blank(descriptor):
     if descriptor._kind is kinds.Backend:
         return attributes.blank("TENSOR")
+    if descriptor._kind is kinds.LtMatmul:
+        return capi.cublasLtMatmulDescCreate(capi.CUBLAS_COMPUTE_32F, capi.CUDA_R_32F)
+    if descriptor._kind is kinds.LtLayout:
+        return capi.cublasLtMatrixLayoutCreate(capi.CUDA_R_32F, 0, 0, 0)
     if hasattr(descriptor, "ops"):
         return _fused(descriptor, descriptor.ops)
     return descriptor._kind.create()
@@ -185,11 +189,43 @@ def _of_descriptor(descriptor, call):
     if kind is kinds.Dropout:
         made = {"without states": _stateless_dropout, "with freed states": _dropout_of_freed_states}
         return found + [_made(*item) for item in made.items()]
-    if not descriptor.is_set:
+    if kind in (kinds.LtMatmul, kinds.LtLayout):
+        return found + list(_other_attributes(descriptor))
+    if not descriptor.is_set or kind is kinds.LtPreference:
         return found
     # These calls allocate what their descriptors describe.
     contents = _other_contents(descriptor.contents, may_be_huge="Find" not in call.name)
     return found + [_made(words, partial(kind.create, other)) for words, other in contents]
+
+
+def _other_attributes(descriptor):
+    """One of cuBLASLt's descriptors, with another value for one attribute."""
+    is_layout = descriptor._kind is kinds.LtLayout
+    name = "cublasLtMatrixLayout" if is_layout else "cublasLtMatmulDesc"
+    read, write = (getattr(capi, f"{name}{verb}Attribute") for verb in ("Get", "Set"))
+    enum = capi.cublasLtMatrixLayoutAttribute_t if is_layout else capi.cublasLtMatmulDescAttributes_t
+
+    def changed(attribute, make, given):
+        copy = _blank(given)
+        for each in enum:
+            write(copy, each, make() if each is attribute else read(given, each))
+        return copy
+
+    for attribute in enum:
+        value = read(descriptor, attribute)
+        if attribute.name.endswith("_POINTER"):
+            makers = {
+                "None": lambda: None,
+                "empty": partial(cydnn.zeros, 0),
+                "short": partial(cydnn.zeros, 1),
+            }
+        else:
+            others = (
+                [*type(value), 99] if isinstance(value, CEnum) else [0, value + 1, 65537, 2**31 - 1]
+            )
+            makers = {repr(other): partial(int, other) for other in (*others, -1) if other != value}
+        for words, make in makers.items():
+            yield _changed(f"with {attribute!r} {words}", partial(changed, attribute, make))
 
 
 def _other_contents(contents, may_be_huge):

@@ -57,7 +57,7 @@ from cydnn.runtime.memory import memory_usage, release_memory, synchronize
 from cydnn.runtime.streams import Event, Stream
 from cydnn.runtime.workspace import Workspace
 from cydnn.tuning.candidates import Candidate
-from cydnn.tuning.choices import Algorithm, Cublas, OwnKernel, Repacked, Rewritten, Unfused
+from cydnn.tuning.choices import Algorithm, Cublas, CublasLt, OwnKernel, Repacked, Rewritten, Unfused
 from cydnn.tuning.convolution import ConvolutionProblem
 from cydnn.tuning.fused import FusedConvolutionProblem
 from cydnn.tuning.gemm import GemmProblem
@@ -126,6 +126,7 @@ __all__ = [
     "RangeError",
     "ReduceTensorDescriptor",
     "Cublas",
+    "CublasLt",
     "Repacked",
     "Rewritten",
     "SearchResults",

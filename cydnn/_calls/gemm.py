@@ -144,6 +144,13 @@ def as_matrices(layout: Layout) -> Matrices | None:
 def arrange(a: Layout, b: Layout, out: Layout | None) -> tuple[Layout, tuple[Layout, Layout, Layout]]:
     """The result of a @ b, and all three as batches of matrices of one batch shape."""
     check_types(FLOATS, a=a, b=b, out=out)
+    return as_batches(a, b, a.dtype, out)
+
+
+def as_batches(
+    a: Layout, b: Layout, dtype: Any, out: Layout | None
+) -> tuple[Layout, tuple[Layout, Layout, Layout]]:
+    """`arrange` for any types. A new result has `dtype`."""
     if not (a.shape and b.shape):
         raise ArgumentError(f"the shapes are {a.shape} and {b.shape}, and each needs an axis")
     left = a if len(a.shape) > 1 else with_axis(a, 0)
@@ -155,13 +162,13 @@ def arrange(a: Layout, b: Layout, out: Layout | None) -> tuple[Layout, tuple[Lay
     if max(m, n, k, math.prod(batch)) > MAX_INT:
         raise RangeError(f"cuBLAS takes sizes below 2^31, and the shapes are {a.shape} and {b.shape}")
     shape = (*batch, *(m,) * (left is a), *(n,) * (right is b))
-    result = c = result_layout(a.dtype, shape, out)
+    result = c = result_layout(dtype, shape, out)
     c = c if left is a else with_axis(c, len(batch))
     c = c if right is b else with_axis(c, len(batch) + 1)
     return result, (broadcast(left, (*batch, m, k)), broadcast(right, (*batch, k, n)), c)
 
 
-def _as_rows(layout: Layout) -> Layout | None:
+def as_rows(layout: Layout) -> Layout | None:
     """A batch of matrices as one taller matrix."""
     rows, step = math.prod(layout.shape[:-1]), one_stride(layout.shape[:-1], layout.strides[:-1])
     if step is None or rows > MAX_INT:
@@ -176,7 +183,7 @@ def gemm_for(a: Layout, b: Layout, c: Layout) -> Gemm | None:
     if not (a.size and b.size):
         return None
     # When all share one b, a single tall product is quicker than a batch.
-    if not any(b.strides[:-2]) and (tall_a := _as_rows(a)) and (tall_c := _as_rows(c)):
+    if not any(b.strides[:-2]) and (tall_a := as_rows(a)) and (tall_c := as_rows(c)):
         a, b, c = tall_a, Layout(b.dtype, b.shape[-2:], b.strides[-2:]), tall_c
     first, second, out = map(as_matrices, (a, b, c))
     if not (first and second and out):

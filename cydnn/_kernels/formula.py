@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import inspect
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from contextlib import suppress
 from functools import partial, update_wrapper
 from itertools import zip_longest
@@ -17,7 +17,7 @@ from cydnn._calls.operands import address, spec
 from cydnn._kernels import packing, source, symbols
 from cydnn._kernels.arrays import vector
 from cydnn._kernels.evaluation import Evaluation
-from cydnn._kernels.launcher import FormulaCall, FormulaPlan, Program
+from cydnn._kernels.launcher import FormulaCall, FormulaPlan, KernelRunner, Program
 from cydnn._kernels.parts import Part, Role
 from cydnn._kernels.schedule import schedule
 from cydnn._kernels.trace import Trace
@@ -193,6 +193,20 @@ class Formula(FormulaCall, Generic[Anything]):
             scratch=spec(Layout.packed("uint8", (plan.scratch_bytes,))) if plan.scratch_bytes else None,
             reporter=self._name if any(x.op == "within" for x in trace.symbols) else None,
         )
+
+    def _runner(
+        self, arguments: Sequence[Any], out: Layout, device: int, aligned: bool
+    ) -> KernelRunner:
+        """For a formula with no reduction, a runner of the layouts among `arguments`, and then `out`.
+
+        The other arguments are floats and settings.
+        """
+        traced = [
+            Role(x) if type(x) is Layout else float if type(x) is float else (x,) for x in arguments
+        ]
+        trace = Trace(self._function, traced, [Role(out)], (None, False, out.dtype), None)
+        numbers = [x for x in arguments if type(x) is float]
+        return KernelRunner(self._build(trace, device, aligned), device, len(trace.slots), numbers)
 
     def _separated(self, args: tuple[Any, ...], outs: tuple[Any, ...], handle: Any) -> tuple[Any, ...]:
         """The arguments, with copies of those that an output would overwrite too soon."""

@@ -100,6 +100,34 @@ class Cublas(NamedTuple):
         return True
 
 
+class CublasLt(NamedTuple):
+    """An algorithm of cuBLASLt, and the parts of its configuration that are not 0, as (name, value)."""
+
+    number: int
+    knobs: tuple[tuple[str, int], ...]
+    math_type: t.cudnnMathType_t
+
+    def __str__(self) -> str:
+        words = [f"cuBLASLt {self.number}", *(f"{name}={value}" for name, value in self.knobs)]
+        return " ".join(words) + (" (fma)" if self.math_type == t.CUDNN_FMA_MATH else "")
+
+    def _brief(self) -> str:
+        return f"Lt{self.number}:{','.join(str(value) for _, value in self.knobs)}".rstrip(":")
+
+    def _record(self) -> Record:
+        knobs = [list(knob) for knob in self.knobs]
+        return {"cublas_lt": self.number, "knobs": knobs, "math_type": MATH_TYPE.word(self.math_type)}
+
+    def _python(self) -> str:
+        return f"cydnn.CublasLt({self.number}, {self.knobs!r}, cydnn.capi.{self.math_type.name})"
+
+    def _is_kept_plan(self) -> bool:
+        return True
+
+    def _is_ours(self) -> bool:
+        return False
+
+
 class Repacked(NamedTuple):
     """A choice that runs on packed copies, for strides that nothing in cuDNN takes."""
 
@@ -126,7 +154,7 @@ class Repacked(NamedTuple):
 
 
 class Unfused(NamedTuple):
-    """A convolution's choice, with separate kernels for what follows it."""
+    """The choice of a convolution or a product, with separate kernels for what follows it."""
 
     choice: Choice
 
@@ -174,7 +202,7 @@ class Rewritten(NamedTuple):
         return True
 
 
-Choice = Engine | Algorithm | OwnKernel | Cublas | Repacked | Unfused | Rewritten
+Choice = Engine | Algorithm | OwnKernel | Cublas | CublasLt | Repacked | Unfused | Rewritten
 
 
 def choice_from(record: Record) -> Choice:
@@ -188,6 +216,9 @@ def choice_from(record: Record) -> Choice:
         return Rewritten(str(record["rewrite"]), choice_from(record["choice"]))
     if "cublas" in record:
         return Cublas(MATH_TYPE.member(record["cublas"]))
+    if "cublas_lt" in record:
+        knobs = tuple((str(k), whole(n)) for k, n in record["knobs"])
+        return CublasLt(whole(record["cublas_lt"]), knobs, MATH_TYPE.member(record["math_type"]))
     if "kernel" in record:
         return OwnKernel(str(record["kernel"]), tuple((str(k), whole(n)) for k, n in record["knobs"]))
     if "engine" in record:

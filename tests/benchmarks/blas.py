@@ -1,4 +1,4 @@
-"""`blas.matmul` beside `torch.matmul`: the GPU's time for a large product, the host's for a small."""
+"""`blas.matmul` beside PyTorch: the GPU's time for large products, the host's for small ones."""
 
 import timeit
 from functools import partial
@@ -25,6 +25,58 @@ def gpu_time():
     report("over torch.matmul", times["blas.matmul"] / times["torch.matmul"], 1.02)
 
 
+def compare(what, ours, theirs, their_name, target):
+    """Both give their result, and they must agree."""
+    got, expected = torch.from_dlpack(ours()).float(), theirs().float()
+    assert (got - expected).norm() < 1e-2 * expected.norm(), what
+    stream = torch.cuda.Stream()
+    torch.cuda.synchronize()
+    times = medians(
+        {"blas.matmul": replayer(ours, stream, 4), their_name: replayer(theirs, stream, 4)}, 30
+    )
+    for name, seconds in times.items():
+        report(f"{what}, GPU time, {name}", 1e6 * seconds, unit="µs")
+    report(f"over {their_name}", times["blas.matmul"] / times[their_name], target)
+
+
+def fp8(m=8192, n=14336, k=4096):
+    a, w = (torch.randn(size, k, device="cuda").to(torch.float8_e4m3fn) for size in (m, n))
+    out = torch.empty(m, n, device="cuda", dtype=torch.bfloat16)
+    cases = {
+        "a scale for each tensor": ((), (), False),
+        "fast accumulation": ((), (), True),
+        "scales by rows": ((m, 1), (1, n), False),
+    }
+    for words, (rows, columns, fast) in cases.items():
+        s, t = torch.rand(rows, device="cuda"), torch.rand(columns, device="cuda")
+        ours = partial(blas.matmul, a, w.T, scale_a=s, scale_b=t, fast_accumulation=fast, out=out)
+        theirs = partial(torch._scaled_mm, a, w.T, s, t, out_dtype=out.dtype, use_fast_accum=fast)
+        compare(f"{m}x{n}x{k} fp8, {words}", ours, theirs, "torch._scaled_mm", 1.02)
+
+
+def epilogue(m=8192, n=4096, k=1024):
+    shapes = (m, k), (n, k), (n,), (m, n)
+    x, w, bias, out = (torch.randn(shape, device="cuda", dtype=torch.bfloat16) for shape in shapes)
+
+    def eager():
+        return torch.nn.functional.gelu(torch.nn.functional.linear(x, w, bias), approximate="tanh")
+
+    ours = partial(blas.matmul, x, w.T, bias=bias, activation="gelu_tanh", out=out)
+    compare(f"{m}x{n}x{k} bfloat16 with bias and GELU", ours, eager, "eager PyTorch", 1.0)
+
+
+def fp8_host_time():
+    a = torch.zeros(64, 64, device="cuda").to(torch.float8_e4m3fn)
+    b, s = a.T, torch.ones((), device="cuda")
+    calls = {
+        "blas.matmul": lambda: blas.matmul(a, b, scale_a=s, scale_b=s),
+        "torch._scaled_mm": lambda: torch._scaled_mm(a, b, s, s, out_dtype=torch.bfloat16),
+    }
+    times = medians({name: partial(timeit.timeit, f, number=CALLS) for name, f in calls.items()}, 100)
+    for name, seconds in times.items():
+        report(f"64^3 fp8, host time with allocation, {name}", 1e6 * seconds / CALLS, unit="µs")
+
+
 def host_time():
     def timed(function, array):
         names = {"names": (function, array, array)}
@@ -42,6 +94,9 @@ def host_time():
 
 
 if __name__ == "__main__":
-    heading("Square products")
+    heading("Matrix products")
     gpu_time()
+    fp8()
+    epilogue()
     host_time()
+    fp8_host_time()

@@ -21,6 +21,7 @@ from cydnn.tuning.choices import Algorithm
 from support import python
 
 QUICK = {
+    "product": 16,
     "convolution": 24,
     "fusion": 22,
     "graph": 40,

@@ -52,6 +52,9 @@ PROBLEMS = {
     "fused": lambda: cydnn.FusedConvolutionProblem.of(*LAYER, padding=1, residual=True, alpha2=0.5),
     "swish": lambda: cydnn.FusedConvolutionProblem.of(*LAYER, activation="swish", coef=2),
     "gemm": lambda: cydnn.GemmProblem.of(8, 16, 24, "bfloat16", transpose="NT", batch=2),
+    "fp8 gemm": lambda: cydnn.GemmProblem.of(
+        8, 16, 24, "float8_e4m3fn", out_dtype="float16", scale_a="row", bias=True, activation="silu"
+    ),
     "rnn": lambda: cydnn.RNNProblem.of("gru", 8, 8, 2, 3, direction="training", algos="standard"),
     "graph": lambda: build("convolution_with_a_constant")[0].problem,
     "norm": lambda: build("rms_norm_with_its_statistic")[0].problem,

@@ -16,6 +16,7 @@ from cydnn.cli.values import InputError
 from cydnn.cli.workload import Entry
 from cydnn.runtime import copies, devices, driver, libraries
 from cydnn.runtime.arrays import empty
+from cydnn.tuning.gemm import NARROW, GemmProblem
 from cydnn.tuning.saved import Options
 from cydnn.tuning.scratch import Scratch
 from cydnn.tuning.timing import Replay, Stopwatch, Work
@@ -104,9 +105,8 @@ class Runner:
         )
 
     def measure_ceilings(self) -> None:
-        """The rate of a large copy, and for each type, of a large 1x1 convolution: a matrix product."""
+        """The rate of a large copy, and for each type, of a large matrix product."""
         side = 256 if self.environment.reference_device else 4096
-        shapes = (side // 256, side, 32, 32), (side, side, 1, 1)
         dtypes = {str(result.fields.get("dtype")) for result in self.results if result.flops}
         rates = {}
         with self.handle._on_private_stream() as (stream, _):
@@ -115,14 +115,22 @@ class Runner:
             copy_rate = 2 * source.nbytes / seconds(partial(copies.copy, target, source, stream))
             for dtype in sorted(dtypes):
                 try:
-                    format = "NCHW" if dtype == "float64" else "NHWC"
-                    product = KINDS["convolution"].of(*shapes, dtype, format)
+                    product = _large_product(side, dtype)
                     scratch = Scratch(product, stream, check=False)
                     work = partial(product.plan(self.handle), *scratch.inputs, scratch.output)
                     rates[dtype] = product.flops / seconds(work)
                 except (*REFUSALS, cydnn.ArgumentError, cydnn.ArgumentTypeError):
-                    continue  # the type has no such convolution, and so no ceiling
+                    continue  # the type has no such product, and so no ceiling
         self.environment.ceilings = Ceilings(copy_rate, rates)
+
+
+def _large_product(side: int, dtype: str) -> cydnn.Problem:
+    """A 1x1 convolution, or for the types that have few of those, a GEMM."""
+    if dtype in NARROW:
+        second = dtype.replace("e5m2", "e4m3fn")
+        return GemmProblem.of(4 * side, side, side, dtype, transpose="NT", b_dtype=second)
+    shapes = (side // 256, side, 32, 32), (side, side, 1, 1)
+    return KINDS["convolution"].of(*shapes, dtype, "NCHW" if dtype == "float64" else "NHWC")
 
 
 def _best_time(watch: Stopwatch, work: Work) -> float:

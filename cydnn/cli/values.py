@@ -78,6 +78,8 @@ _SHORT_DTYPES = {
     "bfloat16": "bf16 bfp16",
     "float32": "fp32 f32 float single",
     "float64": "fp64 f64 double",
+    "float8_e4m3fn": "fp8 e4m3 fp8_e4m3 float8_e4m3",
+    "float8_e5m2": "e5m2 fp8_e5m2",
 }
 DTYPES = Words(**dict.fromkeys(DATA_TYPE.members, "") | _SHORT_DTYPES)
 FORMATS = Words(NCHW="NCDHW NCW channels_first", NHWC="NDHWC NWC channels_last", NCHW_VECT_C="")

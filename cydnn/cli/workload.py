@@ -13,6 +13,10 @@ from cydnn.runtime.errors import Error
 from cydnn.tuning.problems import Problem
 
 MAX_PROBLEMS = 20_000
+# Fields that a source chooses to go with another, which a flag may change.
+_FOLLOWS = dict.fromkeys(("compute_type", "b_dtype", "out_dtype"), "dtype") | {
+    "filter_format": "format"
+}
 
 Sweeps: TypeAlias = Mapping[str, Sequence[Value]]
 
@@ -81,8 +85,8 @@ def _variants(request: Request, sweeps: Sweeps) -> Iterator[Fields]:
     """The request's fields under each combination of the flags, which come before the source."""
     kind, given = KINDS[request.kind], dict(request.fields)
     sweeps = {name: choices for name, choices in sweeps.items() if name in kind.fields}
-    for flag, dependent in ("dtype", "compute_type"), ("format", "filter_format"):
-        if flag in sweeps and not request.from_flags:  # the source chose it to go with its own
+    for dependent, flag in _FOLLOWS.items():
+        if flag in sweeps and not request.from_flags:
             given.pop(dependent, None)
     for combination in product(*sweeps.values()):
         fields = given | dict(zip(sweeps, combination, strict=True))

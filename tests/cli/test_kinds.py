@@ -14,9 +14,9 @@ from cydnn.cli.kinds import KINDS
 from cydnn.cli.reports import spreadsheet
 from cydnn.cli.results import OUTCOME
 from support import python
-from support.toy_kinds import FUSED, GATE, GateProblem
+from support.toy_kinds import GATE, GateProblem
 
-TOYS = {"gate": GATE, "toy_fused": FUSED}
+TOYS = {"gate": GATE}
 LAYER = {"input": [2, 8, 9, 9], "filter": [8, 8, 3, 3]}
 # A new kind needs a sample: fields that are not the default, as the JSON has them.
 SAMPLES = {
@@ -24,7 +24,7 @@ SAMPLES = {
     "rnn": {"cell": "gru", "hidden_size": 8, "steps": 3, "batch": 2, "bidirectional": True},
     "gemm": {"m": 8, "n": 16, "k": 24, "transpose": "NT", "batch": 2},
     "gate": {"input": [2, 3, 4, 8], "window": 5, "factor": -1.23456789e-05, "bias": True},
-    "toy_fused": LAYER | {"stride": [2, 2], "activation": "relu", "residual": True},
+    "fused_convolution": LAYER | {"stride": [2, 2], "activation": "elu", "coef": 0.5, "residual": True},
 }
 
 
@@ -151,6 +151,41 @@ def test_a_gradient_means_the_one_that_each_kind_has(listed, tmp_path):
     (tmp_path / "a.json").write_text(json.dumps([SAMPLES[k] for k in ("convolution", "rnn", "gate")]))
     found = [record["direction"] for record in listed("a.json", "--direction", "backward")]
     assert found == ["backward_data", "backward_filter", "training", "backward"]
+
+
+@pytest.mark.parametrize(
+    "fields",
+    [
+        {
+            "dtype": "float8_e5m2",
+            "b_dtype": "float8_e4m3fn",
+            "scale_a": "row",
+            "fast_accumulation": True,
+        },
+        {
+            "dtype": "int8",
+            "out_dtype": "float16",
+            "scale_b": "column",
+            "bias": True,
+            "activation": "gelu",
+        },
+    ],
+    ids=["fp8", "int8"],
+)
+def test_a_narrow_gemm_goes_through_the_command(fields, command, listed, tmp_path, monkeypatch):
+    monkeypatch.setitem(SAMPLES, "gemm", SAMPLES["gemm"] | fields)
+    test_flags_a_table_and_json_give_the_same_problem_without_naming_its_kind(
+        KINDS["gemm"], listed, tmp_path
+    )
+    outputs = ["--json", "b.json", "--csv", "b.csv", "--html", "b.html", "--emit", "python"]
+    script, _ = command("bench", "a.json", "--direction", "all", "--device", "cpu", "--check", *outputs)
+    records = json.loads((tmp_path / "b.json").read_text())["problems"]
+    assert listed("b.csv") == without_outcomes(records)
+    assert [record.get("bias") for record in records] == [fields.get("bias"), None, None]
+    for record in records:
+        assert record["candidates"][0]["error"] < 1e-2
+        assert listed(*shlex.split(record["command"])[2:]) == without_outcomes([record])
+    exec(script, {})
 
 
 def test_a_flag_that_no_kind_can_use_is_refused_by_the_nearest_kind(capsys):

@@ -1,13 +1,12 @@
-"""Two kinds of problem that the command has never heard of. Importing this changes nothing."""
+"""A kind of problem that the command has never heard of. Importing this changes nothing."""
 
 from dataclasses import dataclass
 
 import cydnn
 from cydnn import graph
-from cydnn.cli.kinds import convolution
 from cydnn.cli.kinds.fields import DTYPE, Field
 from cydnn.cli.kinds.kind import Kind
-from cydnn.cli.values import Words, real, shape, switch, whole
+from cydnn.cli.values import real, shape, switch, whole
 from cydnn.runtime.dtypes import as_dtype
 from cydnn.runtime.layouts import Layout
 from cydnn.tuning.graph import GraphBacked
@@ -61,19 +60,4 @@ GATE = Kind(
     ),
     marks=("window",),
     directions=("forward", "backward"),
-)
-
-# It has all the flags of a convolution, and one more.
-FUSED = Kind(
-    "toy_fused",
-    "a fused convolution",
-    cydnn.FusedConvolutionProblem.of,
-    (
-        *convolution.FIELDS,
-        Field("activation", Words(relu="", tanh=""), "what follows the bias", required=True),
-        Field("residual", switch, "add z", usual=False),
-    ),
-    marks=("activation",),
-    keywords=convolution.keywords,
-    from_row=convolution.KIND.from_row,
 )

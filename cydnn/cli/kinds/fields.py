@@ -32,7 +32,7 @@ class Field(NamedTuple):
 DTYPE = Field(
     "dtype",
     values.DTYPES,
-    "float32 (the default), float16, bfloat16 or float64",
+    "float32 (the default), float16, bfloat16 or float64; for a GEMM also fp8 or int8",
     synonyms="data_type precision",
     label="{}",
 )
@@ -68,6 +68,13 @@ MATH_TYPE = Field(
     label="{}",
 )
 COMPUTE_TYPE = Field("compute_type", values.DTYPES, "the type of the sums")
+ACTIVATION = Field(
+    "activation",
+    Words(),
+    "relu or silu; for a convolution also identity, clipped_relu, elu, sigmoid or tanh, and for a GEMM "
+    "gelu or gelu_tanh",
+    label="{}",
+)
 
 # Their flags change every problem whose kind has the field, from any source.
 GENERAL = {field.name: field for field in (DTYPE, FORMAT, DIRECTION, BATCH, MATH_TYPE)}

@@ -2,11 +2,11 @@
 
 from __future__ import annotations
 
-from cydnn.cli.kinds.fields import BATCH, COMPUTE_TYPE, DTYPE, MATH_TYPE, Field
+from cydnn.cli.kinds.fields import ACTIVATION, BATCH, COMPUTE_TYPE, DTYPE, MATH_TYPE, Field
 from cydnn.cli.kinds.kind import Kind
 from cydnn.cli.kinds.row import Row
-from cydnn.cli.values import Fields, InputError, Words, whole
-from cydnn.tuning.gemm import TRANSPOSES, GemmProblem
+from cydnn.cli.values import DTYPES, Fields, InputError, Words, switch, whole
+from cydnn.tuning.gemm import ACTIVATIONS, TRANSPOSES, GemmProblem
 
 _TRANSPOSES = Words(**dict.fromkeys(TRANSPOSES, ""))
 _SIDES = {"transpose_a": "trans_a a_t a_transpose op_a", "transpose_b": "trans_b b_t b_transpose op_b"}
@@ -17,6 +17,13 @@ FIELDS = (
     Field("n", whole, "its columns", required=True),
     Field("k", whole, "the length of each sum", required=True),
     Field("transpose", _TRANSPOSES, _TRANSPOSE_HELP, synonyms="trans", label="{}"),
+    Field("b_dtype", DTYPES, "for fp8, the other fp8 type", label="by {}"),
+    Field("out_dtype", DTYPES, "the result's type, if it is not the usual one", label="to {}"),
+    Field("scale_a", Words(tensor="", row="rows", none=""), "a's scales: tensor or row"),
+    Field("scale_b", Words(tensor="", column="columns", none=""), "b's scales: tensor or column"),
+    Field("bias", switch, "yes or no", usual=False),
+    ACTIVATION._replace(read=Words(**dict.fromkeys(ACTIVATIONS, ""), none="identity linear")),
+    Field("fast_accumulation", switch, "sum fp8 with fewer bits", usual=False, brief="fast"),
     BATCH._replace(usual=1, synonyms="batch_count batches"),
     *(COMPUTE_TYPE._replace(has_flag=False), DTYPE, MATH_TYPE),
 )
@@ -24,9 +31,12 @@ FIELDS = (
 
 def _keywords(fields: Fields) -> Fields:
     dtype = fields.get("dtype", "float32")
-    sums = "float64" if dtype == "float64" else "float32"
+    sums = {"float64": "float64", "int8": "int32"}.get(str(dtype), "float32")
     if (asked := fields.pop("compute_type", sums)) != sums:
         raise InputError(f"a GEMM of {dtype} sums in {sums}, not in {asked}")
+    direction = str(fields.pop("direction", "forward"))
+    left_out = () if direction == "forward" else ("bias", "activation")
+    fields = {name: value for name, value in fields.items() if value != "none" and name not in left_out}
     m, n, k = fields["m"], fields["n"], fields["k"]
     a, b = tuple(_TRANSPOSES(str(fields.get("transpose", "NN"))))
     other = {"N": "T", "T": "N"}
@@ -34,7 +44,7 @@ def _keywords(fields: Fields) -> Fields:
         "forward": (m, n, k, a + b),
         "backward_data": (m, k, n, "N" + other[b]) if a == "N" else (k, m, n, b + "T"),
         "backward_filter": (k, n, m, other[a] + "N") if b == "N" else (n, k, m, "T" + a),
-    }[str(fields.pop("direction", "forward"))]
+    }[direction]
     return fields | {"m": m, "n": n, "k": k, "transpose": transpose}
 
 

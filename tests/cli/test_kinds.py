@@ -86,8 +86,19 @@ def test_flags_a_table_and_json_give_the_same_problem_without_naming_its_kind(ki
     assert record["kind"] == kind.name
     assert sample.items() <= record.items()
     (tmp_path / "a.json").write_text(json.dumps([sample]))
+    if kind.needs_kind_column:
+        sample = {"kind": kind.name} | sample
     (tmp_path / "a.csv").write_text(f"{','.join(sample)}\n{','.join(map(as_text, sample.values()))}\n")
     assert listed("a.json") == listed("a.csv") == [record]
+
+
+def test_a_table_that_lists_its_layers_activations_is_still_of_plain_convolutions(command, tmp_path):
+    (tmp_path / "a.csv").write_text(
+        "n,c,h,w,k,kernel,activation\n1,8,8,8,8,3,leaky\n1,8,8,8,8,1,relu\n"
+    )
+    output, errors = command("bench", "a.csv", "--list", "--json", "-")
+    assert [record["kind"] for record in json.loads(output)["problems"]] == ["convolution"] * 2
+    assert "ignored columns: 'activation'" in errors
 
 
 def test_no_field_has_the_name_of_another_key_or_column(kind):

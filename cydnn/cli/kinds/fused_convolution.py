@@ -28,6 +28,7 @@ KIND = Kind(
     marks=("activation",),
     synonyms="fused fused_conv",
     goes_without_saying=True,
+    needs_kind_column=True,
     keywords=convolution.keywords,
     from_row=convolution.KIND.from_row,
 )

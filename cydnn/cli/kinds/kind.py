@@ -25,6 +25,7 @@ class Kind:
     directions: tuple[str, ...] = ()  # forward first; with any, the kind has the field `direction`
     synonyms: str = ""  # of its name
     goes_without_saying: bool = False  # its fields tell it, so that labels leave out its name
+    needs_kind_column: bool = False  # its marks are also common in tables of another kind
     keywords: Callable[[Fields], Fields] = dict  # from what a source gives to what `of` takes
     from_row: Callable[[Row], Fields] | None = None  # the fields that are not simply one cell each
     more_titles: Mapping[str, str] = field(default_factory=dict)  # the columns that `from_row` reads

@@ -23,6 +23,8 @@ def header_meanings(titles: list[str]) -> list[frozenset[str]]:
     is_of_convolutions = {"channels"} in usual and {"kind"} not in usual
     own: dict[str, str] = {}
     for kind in KINDS.values():
+        if kind.needs_kind_column and {"kind"} not in usual:
+            continue
         if kind is not convolution.KIND and _has_columns_of(kind, titles, is_of_convolutions):
             own |= kind.titles
     return [_meaning(title, own) or other for title, other in zip(titles, usual, strict=True)]

@@ -176,7 +176,7 @@ def cublasLtMatmulDescSetAttribute(
 
 def cublasLtMatmulDescGetAttribute(
     matmulDesc: MatmulDescriptor, attr: int, sizeInBytes: int | None = None
-) -> Any:
+) -> int | Any:
     """The value of one attribute. A pointer's is the array that was set, or None."""
     value = _MATMUL.get(matmulDesc, attr, sizeInBytes)
     name = _attribute(_MATMUL.enum, attr).name.removeprefix("CUBLASLT_MATMUL_DESC_")
@@ -192,7 +192,7 @@ def cublasLtMatmulPreferenceSetAttribute(
 
 def cublasLtMatmulPreferenceGetAttribute(
     pref: MatmulPreference, attr: int, sizeInBytes: int | None = None
-) -> Any:
+) -> float:
     """The value of one attribute."""
     return _PREFERENCE.get(pref, attr, sizeInBytes)
 

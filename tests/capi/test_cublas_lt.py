@@ -185,6 +185,20 @@ def test_matrices_are_checked(device, rng):
             product(**changes)
 
 
+@pytest.mark.parametrize(
+    ("attribute", "words"),
+    [
+        (CUBLASLT_MATRIX_LAYOUT_BATCH_MODE, "batch mode is 99"),
+        (CUBLASLT_MATRIX_LAYOUT_ORDER, "order is 99"),
+    ],
+)
+def test_a_layout_whose_memory_is_unknown_is_refused(device, rng, attribute, words):
+    product = Product(rng)
+    cublasLtMatrixLayoutSetAttribute(product.arguments["Ddesc"], attribute, 99)
+    with pytest.raises(cydnn.ArgumentError, match=f"D: its {words}"):
+        product()
+
+
 def test_a_refusal_of_fp8_names_the_rule(device, rng):
     product = Product(rng, E4M3, "float16")
     layout = cublasLtMatrixLayoutCreate(CUDA_R_8F_E4M3, K, N, K + 1)

@@ -25,7 +25,11 @@ from cydnn.runtime.layouts import VECTOR_ALIGNMENT, Layout, as_shape, round_up
 FP8 = "float8_e4m3fn", "float8_e5m2"
 CUDA_TYPES = blas.CUDA_TYPES | dict(zip(FP8, (t.CUDA_R_8F_E4M3, t.CUDA_R_8F_E5M2), strict=True))
 _NAMES = {int(member): name for name, member in CUDA_TYPES.items()}
-_PLAIN_ORDERS = t.CUBLASLT_ORDER_COL, t.CUBLASLT_ORDER_ROW
+_TILE_ROWS: dict[int, int] = {
+    t.CUBLASLT_ORDER_COL32: 1,
+    t.CUBLASLT_ORDER_COL4_4R2_8C: 8,
+    t.CUBLASLT_ORDER_COL32_2R_4R4: 32,
+}
 # The bits of an epilogue.
 _RELU, _BIAS, _DRELU, _BIAS_GRADIENT, _GELU, _AUXILIARY = 2, 4, 8, 16, 32, 128
 _SCALE_BLOCKS = {
@@ -92,10 +96,6 @@ class Matrices(NamedTuple):
         """The rows and columns of op(matrix)."""
         return (self.cols, self.rows) if transposed else (self.rows, self.cols)
 
-    @property
-    def is_plain(self) -> bool:
-        return self.order in _PLAIN_ORDERS and self.batch_mode == t.CUBLASLT_BATCH_MODE_STRIDED
-
 
 class Matmul(NamedTuple):
     """The contents of a matmul descriptor."""
@@ -148,13 +148,16 @@ def _stacked(
 def matrices(x: Matrices, d: Matrices) -> Layout:
     """The elements of one operand, for as many products as D has."""
     if x.batch_mode != t.CUBLASLT_BATCH_MODE_STRIDED:
-        return Layout.packed(np.uint64, as_shape(d.batch_count))
-    if x.order not in _PLAIN_ORDERS:  # tiles of 32 columns, which lie `ld` apart
-        shape, steps, least = (-(-x.cols // 32), max(x.ld, 0)), (x.ld, 1), 32 * x.rows
+        raise ArgumentError(f"its batch mode is {x.batch_mode}; use CUBLASLT_BATCH_MODE_STRIDED")
+    if x.order in _TILE_ROWS:  # strips of 32 columns, which lie `ld` apart
+        shape, steps = (-(-x.cols // 32), max(x.ld, 0)), (x.ld, 1)
+        least = 32 * round_up(x.rows, _TILE_ROWS[x.order])
     elif x.order == t.CUBLASLT_ORDER_ROW:
         shape, steps, least = x.sizes(), (x.ld, 1), x.cols
-    else:
+    elif x.order == t.CUBLASLT_ORDER_COL:
         shape, steps, least = x.sizes(), (1, x.ld), x.rows
+    else:
+        raise ArgumentError(f"its order is {x.order}, which is no cublasLtOrder_t")
     if x.ld < least:
         raise ArgumentError(
             f"is stored as {x.rows} by {x.cols} in {as_member(t.cublasLtOrder_t, x.order)!r}, so its "
@@ -245,6 +248,8 @@ def check_shapes(operation: Matmul, a: Matrices, b: Matrices, c: Matrices, d: Ma
     for name in "transa", "transb", "transc":
         if not 0 <= (op := getattr(operation, name)) <= t.CUBLAS_OP_C:
             raise ArgumentError(f"{name.upper()} is {op}; use CUBLAS_OP_N or CUBLAS_OP_T")
+    if not 0 <= operation.fill_mode <= t.CUBLAS_FILL_MODE_FULL:
+        raise ArgumentError(f"the fill mode is {operation.fill_mode}, which is no cublasFillMode_t")
     if operation.epilogue not in t.cublasLtEpilogue_t.__members__.values():
         raise ArgumentError(f"the epilogue is {operation.epilogue}, which is no cublasLtEpilogue_t")
     (m, k), (inner, n) = a.sizes(operation.transa), b.sizes(operation.transb)
@@ -319,11 +324,11 @@ def matmul(
         - {t.CUBLASLT_MATMUL_MATRIX_SCALE_SCALAR_32F, t.CUBLASLT_MATMUL_MATRIX_SCALE_OUTER_VEC_32F}
         or operation.transc
         or operation.fill_mode != t.CUBLAS_FILL_MODE_FULL
-        or not all(x.is_plain for x in layouts)
+        or any(x.order in _TILE_ROWS for x in layouts)
     ):
         raise _refusal(
             "the reference device has no auxiliary matrix, gradient, block of scales, tiled order, "
-            "array of pointers, fill mode or transposed C"
+            "fill mode or transposed C"
         )
     memory = pointed_to(operation, layouts[0], layouts[-1])
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import hashlib
 import re
 from contextlib import suppress
 from typing import Any
@@ -32,15 +33,21 @@ def blank(kind: str) -> Any:
 
 
 def make(kind: str, prefix: str | None = None, /, **attributes: Any) -> Any:
-    """A finalised descriptor. A keyword stands for CUDNN_ATTR_<prefix, or kind>_<KEYWORD>."""
-    descriptor = blank(kind)
+    """A finalised descriptor. A keyword stands for CUDNN_ATTR_<prefix, or kind>_<KEYWORD>.
+
+    Its `_digest` covers all that was set in it and in its parts, but for a handle.
+    """
+    descriptor, words = blank(kind), [kind]
     for name, value in attributes.items():
         values = value if isinstance(value, (tuple, list)) else [value]
         if values:
             attribute = getattr(c, f"CUDNN_ATTR_{prefix or kind}_{name.upper()}")
             c_type = next(c_type for cls, c_type in _TYPES if isinstance(values[0], cls))
             c.cudnnBackendSetAttribute(descriptor, attribute, c_type, len(values), values)
+            parts = (getattr(x, "_digest", None) if isinstance(x, Resource) else x for x in values)
+            words += name, *map(repr, parts)
     finalize(descriptor)
+    descriptor._digest = hashlib.sha256(" ".join(words).encode()).digest()
     return descriptor
 
 

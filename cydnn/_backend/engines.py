@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple
 
+from cydnn._backend import stored
 from cydnn._backend.attributes import blank, children, make, values
 from cydnn._backend.execution import ExecutionPlan
 from cydnn._calls.generated import cudnn as c
@@ -113,8 +114,14 @@ class LoweredGraph:
         return Configuration(engine, _notes(descriptor), configured)
 
     def plan(self, configuration: Configuration) -> ExecutionPlan:
-        """Build the kernels' launch. Some engines compile here, which can take a second."""
-        plan = make("EXECUTION_PLAN", handle=self.handle, engine_config=configuration.descriptor)
+        """Build the kernels' launch. Some engines compile here, so their plans are kept on disk."""
+        is_kept = "runtime_compilation" in configuration.notes
+        key = stored.key_of(self.handle, self.descriptor, configuration.engine)
+        plan = stored.load(self.handle, key) if is_kept else None
+        if plan is None:
+            plan = make("EXECUTION_PLAN", handle=self.handle, engine_config=configuration.descriptor)
+            if is_kept:
+                stored.save(self.handle, key, plan)
         (workspace_size,) = values(plan, c.CUDNN_ATTR_EXECUTION_PLAN_WORKSPACE_SIZE)
         plan._hide_kept()  # the handle keeps its plans, so they must not keep the handle
         return ExecutionPlan(plan, self.tensor_count, workspace_size, self.constants)

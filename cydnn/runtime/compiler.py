@@ -48,6 +48,26 @@ def cache_folder() -> str:
     return named and os.path.join(named, "cydnn-kernels")
 
 
+def stored(key: object) -> bytes | None:
+    """What is on disk for a key's `repr`, unless it is damaged, which could crash the driver."""
+    with suppress(OSError, KeyError):
+        entry = bytes(_disk(cache_folder())[_name(key)]) if cache_folder() else b""
+        if hashlib.sha256(entry[32:]).digest() == entry[:32]:
+            return entry[32:]
+    return None
+
+
+def store(key: object, contents: bytes) -> None:
+    """Keep compiled code on disk, if there is a folder and it can be written."""
+    with suppress(OSError):
+        if cache_folder():
+            _disk(cache_folder())[_name(key)] = hashlib.sha256(contents).digest() + contents
+
+
+def _name(key: object) -> bytes:
+    return hashlib.sha256(repr(key).encode()).digest()
+
+
 def compile_source(
     source: str, name: str, capability: tuple[int, int], options: Options = ()
 ) -> Compiled:
@@ -55,18 +75,14 @@ def compile_source(
     libraries.load("nvrtc")
     from cuda.bindings import nvrtc
 
-    key = hashlib.sha256(repr((nvrtc.nvrtcVersion()[1:], source, name, capability, options)).encode())
-    # The key does not cover the text of included files.
-    disk = _disk(cache_folder()) if cache_folder() and not _OWN_HEADER.search(source) else {}
-    with suppress(OSError, KeyError):
-        entry = bytes(disk[key.digest()])
-        if hashlib.sha256(entry[32:]).digest() == entry[:32]:  # the driver may crash on a damaged one
-            symbol, _, cubin = entry[32:].partition(b"\0")
-            return Compiled(symbol.decode(), cubin)
+    if _OWN_HEADER.search(source):  # the key would not cover the text of included files
+        return _compile(source, name, capability, options)
+    key = nvrtc.nvrtcVersion()[1:], source, name, capability, options
+    if entry := stored(key):
+        symbol, _, cubin = entry.partition(b"\0")
+        return Compiled(symbol.decode(), cubin)
     compiled = _compile(source, name, capability, options)
-    entry = compiled.symbol.encode() + b"\0" + compiled.cubin
-    with suppress(OSError):
-        disk[key.digest()] = hashlib.sha256(entry).digest() + entry
+    store(key, compiled.symbol.encode() + b"\0" + compiled.cubin)
     return compiled
 
 

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Sequence
 from typing import NamedTuple
 
-from cydnn._backend.operations import Operation
+from cydnn._backend.operations import Matmul, Operation, Reshape
 from cydnn._backend.symbolic import Composite, Step, Tensor, apply, constant
 from cydnn.runtime.arguments import real_type
 from cydnn.runtime.layouts import Layout
@@ -88,3 +88,29 @@ def expanded(graph: Numbered, operand_count: int) -> Numbered:
     tensors = symbolic(graph, operand_count, expand=True)
     operands, unread = tensors[:operand_count], tensors[len(graph.tensors) :]
     return numbered(operands, steps_to(unread + operands), unread)
+
+
+def turned_inputs(graph: Numbered, input_count: int, operand_count: int) -> Numbered:
+    """The same graph, where an input that only a product reads, through a transpose, is declared
+    transposed. No engine takes that transpose as an operation.
+    """
+    tensors, nodes = list(graph.tensors), list(graph.nodes)
+    for node in graph.nodes:
+        source, view = node.inputs[0], node.outputs[0]
+        if (
+            not (isinstance(node.operation, Reshape) and node.operation.axes)
+            or source is None
+            or view is None
+        ):
+            continue
+        readers = [other for other in nodes if other != node and {source, view} & {*other.inputs}]
+        is_plain = all(isinstance(x.operation, Matmul) and source not in x.inputs for x in readers)
+        as_read = node.operation.layouts([], tensors[source])
+        if source < input_count and view >= operand_count and is_plain and [tensors[view]] == as_read:
+            tensors[source] = tensors[view]
+            nodes = [
+                other._replace(inputs=tuple(source if n == view else n for n in other.inputs))
+                for other in nodes
+                if other != node
+            ]
+    return graph._replace(tensors=tuple(tensors), nodes=tuple(nodes))

@@ -7,6 +7,7 @@ from cydnn.graph.graphs import OperationGraph
 from cydnn.graph.operations import (
     NormalizationGradients,
     Normalized,
+    attention,
     convolution,
     convolution_backward_data,
     convolution_backward_filter,
@@ -33,6 +34,7 @@ __all__ = [
     "Normalized",
     "OperationGraph",
     "Tensor",
+    "attention",
     "constant",
     "convolution",
     "convolution_backward_data",

@@ -14,7 +14,7 @@ from cydnn._calls.families.convolution import Convolution
 from cydnn._calls.generated import kinds
 from cydnn._calls.generated import types as t
 from cydnn.descriptors.convolution import ConvolutionDescriptor
-from cydnn.runtime.arguments import as_axis, as_number
+from cydnn.runtime.arguments import as_axis, as_flag, as_number
 from cydnn.runtime.errors import ArgumentError
 from cydnn.runtime.layouts import as_ints, as_shape
 from cydnn.typing import ConvolutionMode, DTypeLike, IntsLike, MathType, ReduceOp
@@ -117,6 +117,30 @@ def reduce(op: ReduceOp | t.cudnnReduceTensorOp_t, x: Tensor, axis: IntsLike | N
 def softmax(x: Tensor, axis: int = -1) -> Tensor:
     """exp(x) over its sum along an axis. cuDNN takes it between two products, as attention."""
     return _result(Softmax(_axis("softmax", x, axis)), x)
+
+
+def attention(
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    bias: Tensor | None = None,
+    *,
+    causal: bool = False,
+    scale: float | None = None,
+) -> Tensor:
+    """softmax(scale q kᵀ + bias) v, for (B, H, L, E), (B, H, S, E) and (B, H, S, V).
+
+    With `causal`, query i sees the keys up to i. `scale` is 1 / sqrt(E) unless given.
+    """
+    if {len(tensor_of(x, "attention").shape) for x in (q, k, v)} != {4}:
+        raise ArgumentError(f"attention: {q.shape}, {k.shape} and {v.shape} must all have 4 axes")
+    factor = q.shape[3] ** -0.5 if scale is None else as_number(scale, "attention: scale")
+    scores = (q @ transpose(k, (0, 1, 3, 2))) * factor
+    if bias is not None:
+        scores += tensor_of(bias, "attention: bias")
+    if as_flag(causal, "attention: causal"):
+        scores = where(index(scores, 2) >= index(scores, 3), scores, -np.inf)
+    return softmax(scores) @ v
 
 
 def index(x: Tensor, axis: int) -> Tensor:

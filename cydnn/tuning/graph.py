@@ -150,8 +150,10 @@ class GraphProblem(Problem):
 
     def lowered(self, handle: Handle, alignment: int) -> LoweredGraph:
         """The backend's descriptors."""
-        safe = hazards.safe_layouts(self) + self.tensors[len(self.operands) :]
-        return replace(self, tensors=safe)._expanded._lowered(handle, alignment)
+        stored = len(self.operands)
+        safe = replace(self, tensors=hazards.safe_layouts(self) + self.tensors[stored:])
+        plain = numbering.turned_inputs(safe._expanded._numbered, stored - self.outputs, stored)
+        return replace(self, **plain._asdict())._lowered(handle, alignment)
 
     def _lowered(self, handle: Handle, alignment: int) -> LoweredGraph:
         rank = max(3, *(len(layout.shape) for layout in self.tensors))

@@ -146,6 +146,17 @@ def attention():
     return [q, k, v], graph.softmax((q @ k) * 0.125) @ v
 
 
+@case(
+    lambda F, q, k, v, bias: F.scaled_dot_product_attention(
+        q, k, v, bias + bias.new_full((128, 128), -np.inf).triu(1)
+    )
+)
+def causal_attention_with_a_bias():
+    q, k, v = (Tensor((2, 3, 128, 64), "float16") for _ in range(3))
+    bias = Tensor((1, 3, 128, 128), "float16")
+    return [q, k, v, bias], graph.attention(q, k, v, bias, causal=True)
+
+
 @case(lambda F, a, b: (a @ b).tril())
 def lower_triangle_of_a_product():
     a, b = Tensor((2, 24, 32), "float16"), Tensor((2, 32, 16), "float16")

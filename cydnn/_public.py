@@ -19,6 +19,7 @@ from cydnn.descriptors.rnn import RNNDescriptor
 from cydnn.descriptors.rnn_data import RNNDataDescriptor
 from cydnn.descriptors.rnn_space import RNNSpace
 from cydnn.descriptors.rnn_weights import RNNWeights
+from cydnn.descriptors.sdpa import SDPADescriptor
 from cydnn.descriptors.seq_data import SeqDataDescriptor
 from cydnn.descriptors.spatial_transformer import SpatialTransformerDescriptor
 from cydnn.descriptors.tensor import FilterDescriptor, TensorDescriptor
@@ -56,6 +57,7 @@ from cydnn.runtime.libraries import cudnn_version
 from cydnn.runtime.memory import memory_usage, release_memory, synchronize
 from cydnn.runtime.streams import Event, Stream
 from cydnn.runtime.workspace import Workspace
+from cydnn.tuning.attention.problem import AttentionProblem
 from cydnn.tuning.candidates import Candidate
 from cydnn.tuning.choices import Algorithm, Cublas, CublasLt, OwnKernel, Repacked, Rewritten, Unfused
 from cydnn.tuning.convolution import ConvolutionProblem
@@ -75,6 +77,7 @@ __all__ = [
     "ArgumentError",
     "ArgumentTypeError",
     "ArrayIndexError",
+    "AttentionProblem",
     "AttnDescriptor",
     "BadParamError",
     "BatchNormState",
@@ -129,6 +132,7 @@ __all__ = [
     "CublasLt",
     "Repacked",
     "Rewritten",
+    "SDPADescriptor",
     "SearchResults",
     "SeqDataDescriptor",
     "SpatialTransformerDescriptor",

@@ -15,6 +15,7 @@ import numpy as np
 import pytest
 
 import cydnn
+from cydnn.tuning.attention import buckets
 
 pytest.register_assert_rewrite("support")
 pytest_plugins = ["support.reached", "support.emulator", "support.skips"]
@@ -42,6 +43,7 @@ def _clean_state(monkeypatch):
     cydnn.set_device(None)
     cydnn.forget_searches()
     cydnn.use_cache(None)
+    buckets.forget()
 
 
 @pytest.fixture(params=["cpu", pytest.param(0, marks=pytest.mark.gpu, id="gpu")])

@@ -12,7 +12,7 @@ from cydnn._calls.options import as_data_type
 from cydnn.runtime.layouts import MAX_RANK, Layout, packed_strides
 
 
-def tensor(layout: Layout, number: int, alignment: int, **flags: bool) -> Any:
+def tensor(layout: Layout, number: int, alignment: int, **flags: Any) -> Any:
     """The tensor that a plan takes as its `number`th, from 0, unless it `is_virtual`."""
     return make(
         "TENSOR",

@@ -3,7 +3,8 @@
 from cydnn._calls.handles cimport HandleBase
 
 from collections.abc import Iterator
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
+from weakref import WeakValueDictionary
 
 from cydnn._calls import failures
 from cydnn.descriptors.arithmetic import ArithmeticOperations
@@ -72,6 +73,11 @@ class Handle(HandleBase, ArithmeticOperations, NormalizationOperations, SoftmaxO
         with self._locked():
             self._searches = as_flag(searches, "search")
             self._plans.clear()
+
+    @property
+    def _shared_plans(self) -> WeakValueDictionary[Any, Any]:
+        """By their graphs, the compiled plans that several of the kept ones run."""
+        return vars(self).setdefault("_shared", WeakValueDictionary())
 
     def synchronize(self) -> None:
         """Wait until all work on the handle's stream is done."""

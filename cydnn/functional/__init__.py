@@ -21,6 +21,11 @@ from cydnn.functional._activation import (
     tanh,
     tanh_backward,
 )
+from cydnn.functional._attention import (
+    AttentionState,
+    scaled_dot_product_attention,
+    scaled_dot_product_attention_backward,
+)
 from cydnn.functional._convolution import (
     conv,
     conv_backward_bias,
@@ -44,6 +49,7 @@ from cydnn.functional._softmax import log_softmax, log_softmax_backward, softmax
 from cydnn.ops import manual_seed
 
 __all__ = [
+    "AttentionState",
     "DropoutMask",
     "RNNState",
     "avg_pool",
@@ -83,6 +89,8 @@ __all__ = [
     "relu_backward",
     "rnn",
     "rnn_backward",
+    "scaled_dot_product_attention",
+    "scaled_dot_product_attention_backward",
     "sigmoid",
     "sigmoid_backward",
     "silu",

@@ -13,12 +13,62 @@ from typing import TYPE_CHECKING
 from cydnn.runtime.errors import ArgumentError, ArgumentTypeError
 
 if TYPE_CHECKING:
+    from collections.abc import Sequence
     from enum import IntEnum
 
     from cydnn import Candidate, Handle, Problem, Workspace
     from cydnn.capi import cudnnMathType_t
+    from cydnn.runtime.layouts import Layout
     from cydnn.tuning.choices import Choice
     from cydnn.typing import Array, Buffer
+
+
+@cython.final
+cdef class Routine:
+    """A problem as a function of its arrays, which runs by the handle's kept plan.
+
+    `layouts` are those that the arrays have, if they are other views of the problem's memory.
+    """
+
+    cdef readonly object problem
+    cdef Function function
+    cdef tuple what, layouts
+    cdef int inputs
+    cdef unsigned long may_be_output  # a bit for each operand
+
+    def __init__(self, name: str, problem: Problem, layouts: Sequence[Layout] = ()) -> None:
+        self.problem, self.what = problem, (itself, snapshot_of(problem))
+        self.function = Function(name, "", ("handle", "workspace", "alpha", "beta", *problem.operands))
+        self.layouts = tuple([snapshot_of(layout) for layout in layouts or problem.layouts])
+        operands = problem._operands
+        self.inputs = sum([not operand.written for operand in operands])
+        for at, operand in enumerate(operands):
+            self.may_be_output |= operand.may_be_output << at
+
+    def __call__(self, handle: Handle, *arrays: Buffer, workspace: Workspace | Array | None = None,
+                 choice: Choice | int | None = None, deterministic: bool = False) -> None:
+        self.on((handle, workspace, 1.0, 0.0) + arrays, choice, deterministic)
+
+    cdef int on(self, tuple arguments, object choice, bint deterministic) except -1:
+        cdef void* tensors[MAX_TENSORS]
+        cdef bint in_place
+        cdef int index, written, last = len(self.layouts) - 1
+        if len(arguments) != AT_REST + last + 1:
+            raise ArgumentTypeError(f"the plan takes ({', '.join(self.problem.operands)}), not "
+                                    f"{len(arguments) - AT_REST} arrays")
+        cdef Call call = begin(self.function, arguments)
+        call.on_handle(AT_HANDLE)
+        for index in range(last + 1):
+            tensors[index] = call.shaped(
+                AT_REST + index, <Snapshot> self.layouts[index], "the plan", index >= self.inputs,
+                False, 1)
+        for written in range(self.inputs, last + 1):
+            for index in range(written):
+                in_place = written == last and self.may_be_output >> index & 1
+                if not in_place or tensors[index] != tensors[written]:
+                    call.apart(AT_REST + written, AT_REST + index)
+        return run(call, self.what, choice, deterministic, tensors, last + 1,
+                   (<Snapshot> self.layouts[last]).wanted.dtype == FLOAT64)
 
 
 @cython.final
@@ -31,48 +81,20 @@ cdef class Plan:
     """
 
     cdef readonly object handle, problem, candidate
-    cdef Function function
-    cdef tuple what, layouts
+    cdef Routine routine
     cdef object key
-    cdef int inputs
-    cdef unsigned long may_be_output  # a bit for each operand
 
     def __init__(self, handle: Handle, problem: Problem, candidate: Candidate) -> None:
         if not candidate.ok:
             raise ArgumentError(f"{candidate.choice} was refused: {candidate.refusal}")
         self.handle, self.problem, self.candidate = handle, problem, candidate
-        names = ("handle", "workspace", "alpha", "beta", *problem.operands)
-        self.function = Function("Plan", "", names)
-        self.layouts = tuple([snapshot_of(layout) for layout in problem.layouts])
-        operands = problem._operands
-        self.inputs = sum([not operand.written for operand in operands])
-        for at, operand in enumerate(operands):
-            self.may_be_output |= operand.may_be_output << at
-        self.what, self.key = (itself, snapshot_of(problem)), candidate.choice
+        self.routine, self.key = Routine("Plan", problem), candidate.choice
 
     def __call__(self, *arrays: Buffer, alpha: float = 1.0, beta: float = 0.0,
                  workspace: Workspace | Array | None = None, handle: Handle | None = None) -> None:
         """Compute output = alpha * result + beta * output, on `handle` if given."""
-        cdef void* tensors[MAX_TENSORS]
-        cdef bint in_place
-        cdef int index, written, last = len(self.layouts) - 1
-        if len(arrays) != last + 1:
-            raise ArgumentTypeError(
-                f"the plan takes ({', '.join(self.problem.operands)}), not {len(arrays)} arrays")
-        cdef Call call = begin(
-            self.function, (self.handle if handle is None else handle, workspace, alpha, beta) + arrays)
-        call.on_handle(AT_HANDLE)
-        for index in range(last + 1):
-            tensors[index] = call.shaped(
-                AT_REST + index, <Snapshot> self.layouts[index], "the plan", index >= self.inputs,
-                False, 1)
-        for written in range(self.inputs, last + 1):
-            for index in range(written):
-                in_place = written == last and self.may_be_output >> index & 1
-                if not in_place or tensors[index] != tensors[written]:
-                    call.apart(AT_REST + written, AT_REST + index)
-        run(call, self.what, self.key, False, tensors, last + 1,
-            (<Snapshot> self.layouts[last]).wanted.dtype == FLOAT64)
+        self.routine.on((self.handle if handle is None else handle, workspace, alpha, beta) + arrays,
+                        self.key, False)
 
     @property
     def choice(self) -> Choice:

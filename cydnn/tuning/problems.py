@@ -12,14 +12,14 @@ from cydnn._calls.manual.handle import as_handle
 from cydnn.runtime.arrays import DeviceArray
 from cydnn.runtime.errors import ArgumentError, ArgumentTypeError
 from cydnn.runtime.layouts import Layout
-from cydnn.tuning import planner, race
+from cydnn.tuning import planner, race, trial
 from cydnn.tuning.candidates import Candidate
 from cydnn.tuning.choices import Algorithm, Choice, Record, Repacked, Unfused  # noqa: F401 (for pickles)
 from cydnn.tuning.plan import Plan
 from cydnn.tuning.results import SearchResults
 from cydnn.tuning.saved import Options
 from cydnn.tuning.scratch import Operand, Sample
-from cydnn.tuning.ways import TOLERANCES, Terms, Way
+from cydnn.tuning.ways import TOLERANCES, Runner, Terms, Way
 
 if TYPE_CHECKING:
     from cydnn import GraphProblem, Handle
@@ -119,6 +119,10 @@ class Problem(ABC):
     def _definition(self, terms: Terms) -> GraphProblem:
         """The graph that a trial compares with. Only ways that must earn trust ask for it."""
         raise NotImplementedError(f"{self} has no graph")
+
+    def _fault(self, handle: Handle, runner: Runner, terms: Terms) -> str | None:
+        """What a trial finds wrong with a runner."""
+        return trial.first_fault(handle, self._definition(terms), runner, terms, self.tolerance)
 
     def _found(
         self, handle: Handle, *, workspace_limit: int | None = None, deterministic: bool = False

@@ -19,7 +19,8 @@ _PERIODS = (65521, 65519, 65497, 65479)
 
 
 class Operand(NamedTuple):
-    """An array of a problem. A search fills an input with random values in the range `fill`.
+    """An array of a problem. A search fills an input with random values in the range `fill`,
+    unless only certain `values` make sense.
 
     An input that `may_be_output` may be the very memory of the last output.
     """
@@ -29,6 +30,7 @@ class Operand(NamedTuple):
     written: bool = False
     may_be_output: bool = False
     fill: tuple[float, float] = (-1, 1)
+    values: np.ndarray[Any, Any] | None = None
 
 
 class Sample(NamedTuple):
@@ -91,17 +93,33 @@ def _is_whole(layout: Layout) -> bool:
 
 
 def _random(operand: Operand, seed: int, stream: Stream) -> DeviceArray:
-    """Zeros would flatter a kernel: they draw less power, so clocks stay up."""
     layout = operand.layout
     low, high = layout.reach
     flat = empty(high - low, layout.dtype, stream=stream)
+    array = array_at(flat.ptr - low * layout.dtype.itemsize, layout, stream._ordinal, flat)
+    fill_randomly(array, flat, operand, seed, stream)
+    return array
+
+
+def fill_randomly(
+    array: DeviceArray, owner: DeviceArray, operand: Operand, seed: int, stream: Stream
+) -> None:
+    """Fill an input, gaps included. Zeros would flatter a kernel, since they draw less power."""
+    layout = operand.layout
+    if operand.values is not None:
+        array.copy_from(operand.values.astype(layout.dtype), stream=stream)
+        return
+    low, high = layout.reach
+    start, memory = array.ptr + low * layout.dtype.itemsize, Layout.packed(layout.dtype, (high - low,))
+    flat = array_at(start, memory, stream._ordinal, owner)
     filled = min(_PERIODS[seed % len(_PERIODS)], flat.size)
-    values = np.random.default_rng(seed).uniform(*operand.fill, filled)
+    values: np.ndarray[Any, Any] = np.random.default_rng(seed).uniform(*operand.fill, filled)
     if _is_whole(layout):
         values = np.rint(np.abs(values) if layout.dtype.kind == "u" else values)
-    flat[:filled].copy_from(values.astype(layout.dtype))
+    elif layout.dtype.kind == "b":
+        values = values > np.quantile(values, 0.25)
+    flat[:filled].copy_from(values.astype(layout.dtype), stream=stream)
     while filled < flat.size:
         more = min(filled, flat.size - filled)
         copies.copy(flat[filled : filled + more], flat[:more], stream)
         filled += more
-    return array_at(flat.ptr - low * layout.dtype.itemsize, layout, stream._ordinal, flat)

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from typing import TYPE_CHECKING, Any, NamedTuple
 
@@ -42,10 +42,17 @@ def first_fault(
     handle: Handle, graph: GraphProblem, runner: Runner, terms: Terms, tolerance: float
 ) -> str | None:
     """What is wrong with the runner's outputs. Each should be the graph's + beta * its old value."""
-    scratch_bytes = sum(layout.nbytes for layout in graph.layouts) + runner.workspace_size
+    with scratch_for(handle, graph.layouts, runner):
+        return _Trial(handle, graph, terms, tolerance).run(runner)
+
+
+@contextmanager
+def scratch_for(handle: Handle, layouts: Sequence[Layout], runner: Runner) -> Iterator[Stream]:
+    """The stream for a trial. Large scratch memory goes back to the driver afterwards."""
+    scratch_bytes = sum(layout.nbytes for layout in layouts) + runner.workspace_size
     with _aside(handle) as stream:
         try:
-            return _Trial(handle, graph, terms, tolerance).run(runner)
+            yield stream
         finally:
             if scratch_bytes > LARGE_SCRATCH:
                 stream.synchronize()
@@ -64,7 +71,7 @@ def _aside(handle: Handle) -> Iterator[Stream]:
             handle._move(home)
 
 
-class _Guarded:
+class Guarded:
     """An array with poison in its elements, in its gaps, and in a band at each end."""
 
     def __init__(self, layout: Layout, alignment: int, stream: Stream) -> None:
@@ -98,7 +105,7 @@ class _Trial:
         self.handle, self.graph, self.beta, stream = handle, graph, terms.beta, handle.stream
         # One element may be further off than the norm that a search's check looks at.
         self.tolerance = 2 * max(tolerance, *(TOLERANCES.get(x.dtype.name, 0) for x in graph.tensors))
-        self.arrays = [_Guarded(layout, terms.alignment, stream) for layout in graph.layouts]
+        self.arrays = [Guarded(layout, terms.alignment, stream) for layout in graph.layouts]
         self.first_output = len(self.arrays) - graph.outputs
         translation = Translation()
         self.expected = dict(enumerate(outputs_of(graph, translation), self.first_output))

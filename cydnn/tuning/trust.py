@@ -10,7 +10,6 @@ from cydnn._calls.generated import types as t
 from cydnn.runtime import devices, memory
 from cydnn.runtime.errors import NotSupportedError, OutOfMemoryError
 from cydnn.tuning.decisions import LOGGER
-from cydnn.tuning.trial import first_fault
 from cydnn.tuning.ways import Runner, Terms, Way
 
 if TYPE_CHECKING:
@@ -42,7 +41,7 @@ def runner_of(handle: Handle, problem: Problem, way: Way, terms: Terms) -> Runne
     """The way made ready to run, if the terms allow it and its results can be trusted."""
     if DOUBTS.isdisjoint(way.notes) or memory.is_dry():
         return way.runner(terms)
-    verdicts = _verdicts_on(handle, problem)
+    verdicts = _verdicts_on(handle, way.subject or problem)
     key = way.choice, terms.alignment, repr(terms.alpha), repr(terms.beta)
     if fault := verdicts.get(key):
         raise WrongResult(fault)
@@ -50,7 +49,7 @@ def runner_of(handle: Handle, problem: Problem, way: Way, terms: Terms) -> Runne
     if key in verdicts:
         return runner
     try:
-        fault = first_fault(handle, problem._definition(terms), runner, terms, problem.tolerance)
+        fault = problem._fault(handle, runner, terms)
     except OutOfMemoryError as error:
         verdicts[_NO_ROOM] = _NO_ROOM
         LOGGER.warning("there is no memory to check %s on %s, so it is not used", way.choice, problem)

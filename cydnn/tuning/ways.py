@@ -45,7 +45,8 @@ class Terms(NamedTuple):
 class Way(NamedTuple):
     """One way to run a problem. `build` raises one of `REFUSALS` if it turns out to be none.
 
-    Ways that differ only in their knobs have one `family`.
+    Ways that differ only in their knobs have one `family`. Problems that share a compiled plan name it
+    as their way's `subject`, and one trial then serves them all.
     """
 
     choice: Choice
@@ -54,6 +55,7 @@ class Way(NamedTuple):
     build: Callable[[], Runner]
     forbidden: str | None = None
     family: Hashable = None
+    subject: Hashable = None
 
     @property
     def deterministic(self) -> bool:

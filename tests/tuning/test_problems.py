@@ -58,6 +58,9 @@ PROBLEMS = {
     "rnn": lambda: cydnn.RNNProblem.of("gru", 8, 8, 2, 3, direction="training", algos="standard"),
     "graph": lambda: build("convolution_with_a_constant")[0].problem,
     "norm": lambda: build("rms_norm_with_its_statistic")[0].problem,
+    "attention": lambda: cydnn.AttentionProblem.of(
+        2, 4, 40, 32, key_heads=2, causal=True, order="BSHD", direction="backward"
+    ),
     "graph-backed": lambda: Scaled(16),
 }
 

@@ -1,0 +1,1 @@
+"""Scaled dot-product attention as a problem, and the ways to run it."""

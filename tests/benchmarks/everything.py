@@ -13,6 +13,7 @@ PAGE = HERE.parents[1] / "docs" / "performance.md"
 TITLES = {
     "resnet50": "ResNet-50 inference",
     "hard": "Layers that cuDNN runs badly",
+    "attention": "Attention",
     "search_quality": "Search",
     "host_time": "Host time of one call",
     "first_call": "Checking an engine",

@@ -16,5 +16,6 @@ FAMILIES = {
     "graph": Family("campaign.graphs", share=0.06, searched=0.02, listed=0.15),
     "batch_norm": Family("campaign.batch_norms", share=0.04),
     "product": Family("campaign.products", share=0.05, searched=0.03, listed=0.5),
+    "attention": Family("campaign.attention", share=0.04, searched=0.03, listed=0.15),
     "functional": Family("campaign.functions", share=0.18),
 }

@@ -7,7 +7,7 @@ import numpy as np
 import torch
 import torch.nn.functional as T
 
-from campaign import geometry, sequences
+from campaign import attention, geometry, sequences
 from campaign.calls import Call, gradients
 from campaign.problems import precision_of_products
 from cydnn import functional as F
@@ -258,6 +258,7 @@ FUNCTIONS = {
     **_both(activation, *ACTIVATIONS),
     **_both(local_response_norm, "local_response_norm"),
     **_both(dropout, "dropout"),
+    **_both(attention.function, "scaled_dot_product_attention"),
     "manual_seed": dropout,
     **_both(sequences.recurrent, "lstm", "gru", "rnn"),
     **_both(sequences.ctc_loss, "ctc_loss"),

@@ -23,6 +23,8 @@ SAMPLES = {
     "convolution": LAYER | {"padding": [0, 2], "format": "NHWC", "filter_format": "NCHW"},
     "rnn": {"cell": "gru", "hidden_size": 8, "steps": 3, "batch": 2, "bidirectional": True},
     "gemm": {"m": 8, "n": 16, "k": 24, "transpose": "NT", "batch": 2},
+    "attention": {"heads": 4, "queries": 9, "head_size": 8, "batch": 2, "causal": "bottom_right"}
+    | {"keys": 12, "key_heads": 2, "window": 5, "order": "BSHD"},
     "gate": {"input": [2, 3, 4, 8], "window": 5, "factor": -1.23456789e-05, "bias": True},
     "fused_convolution": LAYER | {"stride": [2, 2], "activation": "elu", "coef": 0.5, "residual": True},
 }

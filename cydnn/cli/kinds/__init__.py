@@ -5,11 +5,14 @@ from __future__ import annotations
 from collections.abc import Mapping
 
 from cydnn.cli import values
-from cydnn.cli.kinds import convolution, fused_convolution, gemm, rnn
+from cydnn.cli.kinds import attention, convolution, fused_convolution, gemm, rnn
 from cydnn.cli.kinds.kind import Kind
 
 # A kind that refines another, as a fused convolution would a plain one, stands after it.
-KINDS = {kind.name: kind for kind in (convolution.KIND, fused_convolution.KIND, rnn.KIND, gemm.KIND)}
+KINDS = {
+    kind.name: kind
+    for kind in (convolution.KIND, fused_convolution.KIND, rnn.KIND, gemm.KIND, attention.KIND)
+}
 
 
 def kind_of(given: Mapping[str, object]) -> Kind:

@@ -20,7 +20,7 @@ TOLERANCE = {
 CASES = {
     "plain": {},
     "causal with grouped heads": {"causal": True, "key_heads": 2, "order": "BSHD", "dtype": "float16"},
-    "bottom right": {"causal": "bottom_right", "keys": 150},
+    "bottom right": {"causal": "bottom_right", "keys": 150, "key_heads": 2},
     "more queries than keys": {"causal": "bottom_right", "keys": 33},
     "window": {"causal": True, "window": 20, "keys": 70},
     "window with lengths": {"causal": "bottom_right", "window": 20, "lengths": "both"},

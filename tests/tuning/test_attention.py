@@ -44,6 +44,28 @@ def test_the_lengths_of_a_bucket_have_one_graph(keywords):
     assert first == second != third
 
 
+def test_a_growing_cache_is_not_copied_into_its_bucket():
+    staging = ways._staging(problem_of(queries=1, key_heads=2), Terms(), ways.Form("ragged"))
+    assert [staging.tensors[name].place.operand for name in "qkvo"] == [0, 1, 2, 3]
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("queries", [1, 131])
+def test_a_bucket_ignores_what_follows_the_keys_in_a_cache(gpu_handle, monkeypatch, queries):
+    monkeypatch.setattr(buckets, "FIRST_LENGTHS", 0)
+    problem = problem_of(queries=queries, keys=131, key_heads=2, direction="backward")
+    arrays, sdpa = arrays_for(problem, gpu_handle), cydnn.SDPADescriptor()
+    for name in "kv":
+        cache = cydnn.empty((2, 2, 300, 32), "bfloat16").fill(np.nan)
+        arrays[name] = cache[:, :, :131].copy_from(arrays[name])
+    sdpa.forward(gpu_handle, *(arrays[name] for name in "qkvo"), statistics=arrays["statistics"])
+    sdpa.backward(gpu_handle, **arrays)
+    assert all("bucket" in str(row.choice) for _, row in gpu_handle.plans)
+    assert all(
+        np.isfinite(arrays[name].to_host().astype(float)).all() for name in ("o", "dq", "dk", "dv")
+    )
+
+
 def test_a_bucket_is_at_most_a_quarter_too_long():
     assert all(n <= buckets.bucket_of(n) <= max(1.25 * n, n + 127) for n in range(1, 20000))
 

@@ -96,26 +96,28 @@ def _may_share(problem: AttentionProblem) -> bool:
 
 
 def _staging(problem: AttentionProblem, terms: Terms, form: Form) -> Staging:
-    inner = _heads_as_batch(problem) if form.bucket == "ragged" else problem
+    inner = _groups_as_batch(problem) if form.bucket == "ragged" else problem
     return Staging(inner, terms.alignment >= VECTOR_ALIGNMENT, *form)
 
 
-def _heads_as_batch(problem: AttentionProblem) -> AttentionProblem:
-    """Where each head is a block of its own, the same memory as sequences of one head.
+def _groups_as_batch(problem: AttentionProblem) -> AttentionProblem:
+    """Where each head of keys is a block of its own, the same memory as sequences with one such head.
 
     A ragged batch hides the step between sequences from the plan, but not that between heads.
     """
     layouts = {name: x for name, x in problem._arrays.items() if name in (*SEQUENCES, "statistics")}
+    _, head_step, row_step, _ = layouts["k"].strides
     is_even = all(
-        x.strides[0] == x.shape[1] * x.strides[1] or x.shape[0] == 1 for x in layouts.values()
+        x.shape[0] == 1 or x.strides[0] == x.shape[1] * x.strides[1] for x in layouts.values()
     )
-    is_by_head = any(
-        x.strides[1] == x.shape[2] * x.strides[2] > x.strides[2] for x in (layouts["q"], layouts["k"])
-    )
-    if problem.heads != problem.key_heads or problem.lengths or not (is_even and is_by_head):
+    if problem.lengths or not is_even or head_step != problem.keys * row_step:
         return problem
-    strides = tuple((name, (x.strides[1], *x.strides[1:])) for name, x in layouts.items())
-    return replace(problem, batch=problem.batch * problem.heads, heads=1, key_heads=1, strides=strides)
+    strides = tuple(
+        (name, (x.shape[1] // problem.key_heads * x.strides[1], *x.strides[1:]))
+        for name, x in layouts.items()
+    )
+    batch, heads = problem.batch * problem.key_heads, problem.heads // problem.key_heads
+    return replace(problem, batch=batch, heads=heads, key_heads=1, strides=strides)
 
 
 def _engines(handle: Handle, problem: AttentionProblem, terms: Terms, form: Form) -> Iterator[Way]:

@@ -19,7 +19,7 @@ from cydnn.functional._operation import MAX_RECIPES, check_float, filled
 from cydnn.runtime import copies
 from cydnn.runtime.arguments import as_flag, as_number, check_given
 from cydnn.runtime.arrays import DeviceArray
-from cydnn.runtime.errors import ArgumentError, ArgumentTypeError, Error
+from cydnn.runtime.errors import ArgumentError, ArgumentTypeError, Error, named
 from cydnn.runtime.layouts import Ints, Layout
 from cydnn.tuning.attention.problem import AttentionProblem
 from cydnn.tuning.attention.staging import by_token
@@ -333,8 +333,9 @@ def scaled_dot_product_attention_backward(
     *,
     mask_gradient: bool = False,
     deterministic: bool = False,
+    out: Out | None = None,
     handle: Handle | None = None,
-) -> tuple[DeviceArray, ...]:
+) -> tuple[Out, *tuple[DeviceArray, ...]]:
     """The gradients by the query, the key and the value, and with `mask_gradient` by `attn_mask` too.
 
     The inputs and the output of the call that gave `state` must not have changed. With `deterministic`,
@@ -347,30 +348,32 @@ def scaled_dot_product_attention_backward(
         )
     arrays = *state._arrays, grad_output
     found = operands(_BACKWARD, handle, _BACKWARD_ARRAYS, *arrays)
-    on: Handle = found[0]
     try:
-        routine, wanted, results, _ = _backward_recipe(found[1:], state._settings, mask_gradient)
-        if routine is None:
-            return tuple(filled(on, layout, 0) for layout in results)
-        q, k, v, mask, o, do = arrays if wanted is None else _brought(on, arrays, wanted)
-        extras = [x for x in (state._statistics, mask, state._seed) if x is not None]
-        gradients = [result(on, layout) for layout in results]
-        routine(
-            on,
-            q,
-            k,
-            v,
-            o,
-            do,
-            *extras,
-            *gradients,
-            deterministic=as_flag(deterministic, "deterministic"),
-        )
+        recipe = _backward_recipe(found[1:], state._settings, mask_gradient)
+        gradients = _backward(found[0], recipe, arrays, state, as_flag(deterministic, "deterministic"))
+        pairs = zip(gradients, found[1:], strict=False)
+        dq, *others = (_summed(found[0], x, source.layout.shape) for x, source in pairs)
+        if out is not None:
+            with named("out"):
+                copies.copy(out, dq, found[0].stream)
     except Error as error:
         raise _in(_BACKWARD, error) from None
-    return tuple(
-        _summed(on, x, source.layout.shape) for x, source in zip(gradients, found[1:], strict=False)
-    )
+    first: Any = dq if out is None else out
+    return first, *others
+
+
+def _backward(
+    handle: Handle, recipe: _Recipe, arrays: tuple[Any, ...], state: AttentionState, deterministic: bool
+) -> list[DeviceArray]:
+    """The gradients of the broadcast inputs."""
+    routine, wanted, results, _ = recipe
+    if routine is None:
+        return [filled(handle, layout, 0) for layout in results]
+    q, k, v, mask, o, do = arrays if wanted is None else _brought(handle, arrays, wanted)
+    extras = [x for x in (state._statistics, mask, state._seed) if x is not None]
+    gradients = [result(handle, layout) for layout in results]
+    routine(handle, q, k, v, o, do, *extras, *gradients, deterministic=deterministic)
+    return gradients
 
 
 def _in(function: str, error: Error) -> Error:

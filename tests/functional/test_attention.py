@@ -78,6 +78,16 @@ def test_out_may_be_an_input_or_have_gaps(device, rng):
         assert_close(out, expected)
 
 
+def test_out_takes_the_querys_gradient(device, rng):
+    q, k, v, grad = random(rng, "float32", *[(2, 2, 9, 8)] * 4)
+    _, state = attention(q, k, v, return_state=True)
+    expected = backward(grad, state)[0].to_host()
+    assert backward(grad, state, out=grad)[0] is grad
+    assert_close(grad, expected)
+    with pytest.raises(cydnn.ArgumentError, match="attention_backward: out: "):
+        backward(grad, state, out=grad[0])
+
+
 @pytest.mark.parametrize("dtype", ["float16", "float32"])
 def test_dropout_follows_the_seed(device, rng, dtype):
     q, k, v = random(rng, dtype, (2, 4, 70, 64), (2, 4, 64, 64), (2, 4, 64, 64))

@@ -168,6 +168,7 @@ class _Recipe(NamedTuple):
     copies: tuple[Snapshot | None, ...] | None
     results: tuple[Snapshot, ...]
     takes_out: bool = False
+    bare: Routine | None = None  # the routine, if it needs only the three inputs and a new result
 
 
 def _copies(call: _Call, names: str, layouts: list[Any]) -> tuple[Snapshot | None, ...] | None:
@@ -191,9 +192,9 @@ def _prepare_forward(snapshots: tuple[Any, ...], settings: tuple[Any, ...], trai
         call.take("o", out)
     output = spec(out) if takes_out else call.make("o", call.dtype, given[0])
     routine = call.routine(_FORWARD, {"statistics": as_flag(trains, "return_state")})
-    return _Recipe(
-        routine, wanted, (output, *map(spec, routine.problem.layouts[-1:] if trains else ())), takes_out
-    )
+    results = (output, spec(routine.problem.layouts[-1])) if trains else (output,)
+    is_bare = wanted is None and out is None and routine.problem.operands == ("q", "k", "v", "o")
+    return _Recipe(routine, wanted, results, takes_out, routine if is_bare else None)
 
 
 def _prepare_backward(snapshots: tuple[Any, ...], settings: tuple[Any, ...], of_mask: bool) -> _Recipe:
@@ -238,7 +239,7 @@ def _forward(
     handle: Handle, recipe: _Recipe, arrays: tuple[Any, ...], out: Array | None
 ) -> tuple[Any, DeviceArray | None, DeviceArray | None]:
     """The output, the statistics and the seed."""
-    routine, wanted, results, takes_out = recipe
+    routine, wanted, results, takes_out, _ = recipe
     output: Any
     statistics = seed = None
     if routine is None:
@@ -311,20 +312,23 @@ def scaled_dot_product_attention(
     `return_state` gives (output, state), for `scaled_dot_product_attention_backward`.
     """
     found = operands(_FORWARD, handle, _FORWARD_ARRAYS, query, key, value, attn_mask, out)
-    arrays, settings = (query, key, value, attn_mask), (dropout_p, is_causal, scale, enable_gqa)
+    settings = dropout_p, is_causal, scale, enable_gqa
+    written: Out
     try:
         recipe = _forward_recipe(found[1:], settings, return_state)
+        if (routine := recipe.bare) is not None:
+            written = result(found[0], recipe.results[0])  # type: ignore[assignment]
+            routine(found[0], query, key, value, written)
+            return written
+        arrays = query, key, value, attn_mask
         if return_state and out is not None and not apart(out, *arrays):
             raise ArgumentError("out would overwrite an input that the state needs")
-        output, statistics, seed = _forward(found[0], recipe, arrays, out)
+        written, statistics, seed = _forward(found[0], recipe, arrays, out)
     except Error as error:
         raise _in(_FORWARD, error) from None
-    written: Out = output
-    return (
-        (written, AttentionState((*arrays, output), settings, statistics, seed))
-        if return_state
-        else written
-    )
+    if return_state:
+        return written, AttentionState((*arrays, written), settings, statistics, seed)
+    return written
 
 
 def scaled_dot_product_attention_backward(
@@ -366,7 +370,7 @@ def _backward(
     handle: Handle, recipe: _Recipe, arrays: tuple[Any, ...], state: AttentionState, deterministic: bool
 ) -> list[DeviceArray]:
     """The gradients of the broadcast inputs."""
-    routine, wanted, results, _ = recipe
+    routine, wanted, results, *_ = recipe
     if routine is None:
         return [filled(handle, layout, 0) for layout in results]
     q, k, v, mask, o, do = arrays if wanted is None else _brought(handle, arrays, wanted)

@@ -1,8 +1,8 @@
 """`functional.scaled_dot_product_attention` in bfloat16, beside PyTorch's default.
 
 GPU times are by graph replay. A bucket's time is that of the whole call, with its copies. The wall
-times of new lengths include all compiling, and each is from a process of its own that began with an
-empty cache of kernels and has made one call already. Those processes run side by side.
+times of new lengths include all compiling, and each is from a process of its own that began with
+empty caches, NVRTC's too, and has made one call already. Those processes run side by side.
 """
 
 import json
@@ -142,7 +142,7 @@ def child(who, trains, count):
 
 
 def started(folder, *arguments):
-    environment = os.environ | {"CYDNN_KERNEL_CACHE": folder, "CUDA_CACHE_DISABLE": "1"}
+    environment = os.environ | {"CYDNN_KERNEL_CACHE": folder, "CUDA_CACHE_PATH": f"{folder}-nvrtc"}
     command = [sys.executable, __file__, json.dumps(arguments)]
     return subprocess.Popen(command, env=environment, stdout=subprocess.PIPE)
 

@@ -11,7 +11,7 @@ class Family(NamedTuple):
 
 
 FAMILIES = {
-    "convolution": Family("campaign.convolutions", share=0.43, searched=0.05, listed=1),
+    "convolution": Family("campaign.convolutions", share=0.39, searched=0.05, listed=1),
     "fusion": Family("campaign.fusions", share=0.24, searched=0.03, listed=1),
     "graph": Family("campaign.graphs", share=0.06, searched=0.02, listed=0.15),
     "batch_norm": Family("campaign.batch_norms", share=0.04),

@@ -64,6 +64,7 @@ from cydnn.tuning.convolution import ConvolutionProblem
 from cydnn.tuning.fused import FusedConvolutionProblem
 from cydnn.tuning.gemm import GemmProblem
 from cydnn.tuning.graph import GraphProblem
+from cydnn.tuning.norms.problem import NormalizationProblem
 from cydnn.tuning.plan import Plan
 from cydnn.tuning.problems import Problem, search
 from cydnn.tuning.results import SearchResults
@@ -78,6 +79,7 @@ __all__ = [
     "ArgumentTypeError",
     "ArrayIndexError",
     "AttentionProblem",
+    "NormalizationProblem",
     "AttnDescriptor",
     "BadParamError",
     "BatchNormState",

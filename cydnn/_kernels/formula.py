@@ -201,12 +201,25 @@ class Formula(FormulaCall, Generic[Anything]):
 
         The other arguments are floats and settings.
         """
-        traced = [
-            Role(x) if type(x) is Layout else float if type(x) is float else (x,) for x in arguments
-        ]
-        trace = Trace(self._function, traced, [Role(out)], (None, False, out.dtype), None)
+        roles = [Role(x) if type(x) is Layout else x for x in arguments]
+        return self._runner_of(roles, [out], None, device, aligned, out.dtype)
+
+    def _runner_of(
+        self,
+        arguments: Sequence[Any],
+        outs: Sequence[Layout],
+        axis: IntsLike | None,
+        device: int,
+        aligned: bool,
+        dtype: DTypeLike | None = None,
+    ) -> KernelRunner:
+        """A runner of the `Role`s among `arguments`, and then `outs`, which keep the reduced axes."""
+        traced = [x if type(x) is Role else float if type(x) is float else (x,) for x in arguments]
+        trace = Trace(self._function, traced, list(map(Role, outs)), (axis, True, dtype), None)
+        program = self._build(trace, device, aligned)
         numbers = [x for x in arguments if type(x) is float]
-        return KernelRunner(self._build(trace, device, aligned), device, len(trace.slots), numbers)
+        scratch_bytes = 0 if program.scratch is None else program.scratch.layout.nbytes
+        return KernelRunner(program, device, len(trace.slots), numbers, scratch_bytes)
 
     def _separated(self, args: tuple[Any, ...], outs: tuple[Any, ...], handle: Any) -> tuple[Any, ...]:
         """The arguments, with copies of those that an output would overwrite too soon."""

@@ -45,6 +45,14 @@ from cydnn.functional._normalization import (
 )
 from cydnn.functional._pooling import avg_pool, avg_pool_backward, max_pool, max_pool_backward
 from cydnn.functional._rnn import RNNState, gru, gru_backward, lstm, lstm_backward, rnn, rnn_backward
+from cydnn.functional._sample_norms import (
+    group_norm,
+    group_norm_backward,
+    layer_norm,
+    layer_norm_backward,
+    rms_norm,
+    rms_norm_backward,
+)
 from cydnn.functional._softmax import log_softmax, log_softmax_backward, softmax, softmax_backward
 from cydnn.ops import manual_seed
 
@@ -72,8 +80,12 @@ __all__ = [
     "dropout_backward",
     "elu",
     "elu_backward",
+    "group_norm",
+    "group_norm_backward",
     "gru",
     "gru_backward",
+    "layer_norm",
+    "layer_norm_backward",
     "local_response_norm",
     "local_response_norm_backward",
     "log_softmax",
@@ -87,6 +99,8 @@ __all__ = [
     "relu6",
     "relu6_backward",
     "relu_backward",
+    "rms_norm",
+    "rms_norm_backward",
     "rnn",
     "rnn_backward",
     "scaled_dot_product_attention",

@@ -14,6 +14,7 @@ TITLES = {
     "resnet50": "ResNet-50 inference",
     "hard": "Layers that cuDNN runs badly",
     "attention": "Attention",
+    "norms": "Layer, RMS and group norm",
     "search_quality": "Search",
     "host_time": "Host time of one call",
     "first_call": "Checking an engine",

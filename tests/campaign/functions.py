@@ -7,7 +7,7 @@ import numpy as np
 import torch
 import torch.nn.functional as T
 
-from campaign import attention, geometry, sequences
+from campaign import attention, geometry, norms, sequences
 from campaign.calls import Call, gradients
 from campaign.problems import precision_of_products
 from cydnn import functional as F
@@ -249,6 +249,7 @@ FUNCTIONS = {
     **_both(softmax, "softmax", "log_softmax"),
     **_both(batch_norm, "batch_norm"),
     "batch_norm_inference_backward": batch_norm,
+    **_both(norms.function, "layer_norm", "rms_norm", "group_norm"),
     "conv_backward_input": partial(conv_gradient, "backward_data", "bas"),
     "conv_backward_weight": partial(conv_gradient, "backward_filter", "bas"),
     "conv_backward_bias": conv_backward_bias,

@@ -27,6 +27,7 @@ QUICK = {
     "graph": 40,
     "batch_norm": 30,
     "attention": 20,
+    "norm": 16,
     "functional": 2 * len(functions.FUNCTIONS),
 }
 SECONDS_ON_A_GPU = 3  # for each family; there, most of the time goes into compiling

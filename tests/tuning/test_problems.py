@@ -61,6 +61,7 @@ PROBLEMS = {
     "attention": lambda: cydnn.AttentionProblem.of(
         2, 4, 40, 32, key_heads=2, causal=True, order="BSHD", direction="backward"
     ),
+    "normalization": lambda: cydnn.NormalizationProblem.of("rms", (24, 64), statistics=True),
     "graph-backed": lambda: Scaled(16),
 }
 

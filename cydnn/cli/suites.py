@@ -1,4 +1,4 @@
-"""The built-in lists of problems. The networks are at batch 32, on images of 224 x 224."""
+"""The built-in lists of problems. The convolutional networks take 32 images of 224 x 224."""
 
 from __future__ import annotations
 
@@ -6,7 +6,7 @@ import io
 from collections.abc import Callable, Iterable, Iterator
 from functools import partial
 from importlib import resources
-from typing import cast
+from typing import NamedTuple, cast
 
 from cydnn.cli.readers import table
 from cydnn.cli.values import Fields
@@ -70,6 +70,64 @@ def mobilenet() -> Iterator[Request]:
     yield _layer("head", side, channels, 1280, 1)
 
 
+class _Transformer(NamedTuple):
+    """A stack of equal blocks, and the batch that it is timed on."""
+
+    blocks: int
+    width: int
+    hidden: int
+    heads: int
+    key_heads: int
+    batch: int
+    tokens: int
+    causal: bool = False
+    gated: bool = False
+    norm: str = "layer"
+    affine: bool = True
+
+
+_TRANSFORMERS = {
+    "GPT-2": _Transformer(12, 768, 3072, 12, 12, batch=8, tokens=1024, causal=True),
+    "Llama-3-8B": _Transformer(
+        32, 4096, 14336, 32, 8, batch=1, tokens=8192, causal=True, gated=True, norm="rms"
+    ),
+    "ViT-B/16": _Transformer(12, 768, 3072, 12, 12, batch=64, tokens=197),
+    "DiT-XL/2": _Transformer(28, 1152, 4608, 16, 16, batch=8, tokens=1024, affine=False),
+}
+
+
+def _block(model: _Transformer) -> Iterator[Request]:
+    """Weights are (outputs, inputs), as PyTorch's. Projections of one input are one product."""
+
+    def linear(name: str, inputs: int, outputs: int) -> Request:
+        fields: Fields = {"m": model.batch * model.tokens, "n": outputs, "k": inputs, "transpose": "NT"}
+        return Request("gemm", fields | {"bias": not model.gated}, name)
+
+    size = model.width // model.heads
+    norm: Fields = {"norm": model.norm, "input": (model.batch, model.tokens, model.width)}
+    attention: Fields = {"batch": model.batch, "queries": model.tokens, "head_size": size}
+    attention |= {"heads": model.heads, "key_heads": model.key_heads, "order": "BSHD"}
+    yield Request("normalization", norm | {"weight": model.affine}, "norm", times=2)
+    yield linear("qkv", model.width, (model.heads + 2 * model.key_heads) * size)
+    yield Request(
+        "attention", attention | {"causal": "top_left" if model.causal else "none"}, "attention"
+    )
+    yield linear("out", model.width, model.width)
+    yield linear("up", model.width, 2 * model.hidden if model.gated else model.hidden)
+    yield linear("down", model.hidden, model.width)
+
+
+def transformers() -> Iterator[Request]:
+    """The blocks of four models in bfloat16. The diffusion transformer's images are 512 x 512."""
+    for name, model in _TRANSFORMERS.items():
+        for request in _block(model):
+            yield request._replace(
+                fields={**request.fields, "dtype": "bfloat16"},
+                name=f"{name} {request.name}",
+                times=request.times * model.blocks,
+            )
+
+
 def _shipped(name: str) -> Iterable[Request]:
     data = (resources.files("cydnn.cli") / "data" / f"{name}.csv").read_bytes()
     return table.requests(io.BytesIO(data), lambda text: None)
@@ -93,6 +151,7 @@ SUITES: dict[str, Callable[[], Iterable[Request]]] = {
     "vgg16": vgg16,
     "mobilenet": mobilenet,
     "hard": hard,
+    "transformers": transformers,
     "deepbench": partial(_deepbench, "conv"),
     "deepbench-rnn": partial(_deepbench, "rnn"),
 }

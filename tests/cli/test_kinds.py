@@ -25,6 +25,8 @@ SAMPLES = {
     "gemm": {"m": 8, "n": 16, "k": 24, "transpose": "NT", "batch": 2},
     "attention": {"heads": 4, "queries": 9, "head_size": 8, "batch": 2, "causal": "bottom_right"}
     | {"keys": 12, "key_heads": 2, "window": 5, "order": "BSHD"},
+    "normalization": {"norm": "group", "input": [2, 6, 3, 3], "groups": 3, "format": "NHWC"}
+    | {"epsilon": 0.25, "bias": False},
     "gate": {"input": [2, 3, 4, 8], "window": 5, "factor": -1.23456789e-05, "bias": True},
     "fused_convolution": LAYER | {"stride": [2, 2], "activation": "elu", "coef": 0.5, "residual": True},
 }

@@ -47,3 +47,28 @@ def test_the_hard_layers_come_in_each_direction_that_training_needs():
     assert directions == ["forward", "backward_filter"]
     assert (len(entries), {entry.fields["dtype"] for entry in entries}) == (54, {"bfloat16"})
     assert {entry.count for entry in collect(SUITES["hard"](), {"direction": ["all"]})} == {1}
+
+
+# Each model's published count of parameters, and those of them outside its blocks' matrices.
+@pytest.mark.parametrize(
+    ("model", "published", "others"),
+    [
+        ("GPT-2", 124e6, (50257 + 1024) * 768),
+        ("Llama-3-8B", 8.03e9, 2 * 128256 * 4096),
+        ("ViT-B/16", 86.6e6, (768 + 197 + 1000) * 768),
+        ("DiT-XL/2", 675e6, (28 * 6 + 2 + 1) * 1152 * 1152 + (1001 + 256 + 256) * 1152),
+    ],
+)
+def test_a_transformer_has_its_published_parameters(model, published, others):
+    entries = collect((r for r in SUITES["transformers"]() if r.name.startswith(model)), {})
+    weights = sum(e.count * e.problem.n * e.problem.k for e in entries if e.kind == "gemm")
+    assert weights + others == pytest.approx(published, rel=0.005)
+    counts = {entry.kind: entry.count for entry in entries}
+    assert counts["normalization"] == 2 * counts["attention"]
+
+
+def test_the_transformers_come_in_every_direction():
+    entries = collect(SUITES["transformers"](), {"direction": ["all"]})
+    norms = [entry.problem for entry in entries if entry.kind == "normalization"]
+    assert [problem.direction for problem in norms] == ["forward", "backward"] * 4
+    assert {entry.fields["dtype"] for entry in entries} == {"bfloat16"}

@@ -5,13 +5,20 @@ from __future__ import annotations
 from collections.abc import Mapping
 
 from cydnn.cli import values
-from cydnn.cli.kinds import attention, convolution, fused_convolution, gemm, rnn
+from cydnn.cli.kinds import attention, convolution, fused_convolution, gemm, normalization, rnn
 from cydnn.cli.kinds.kind import Kind
 
 # A kind that refines another, as a fused convolution would a plain one, stands after it.
 KINDS = {
     kind.name: kind
-    for kind in (convolution.KIND, fused_convolution.KIND, rnn.KIND, gemm.KIND, attention.KIND)
+    for kind in (
+        convolution.KIND,
+        fused_convolution.KIND,
+        rnn.KIND,
+        gemm.KIND,
+        attention.KIND,
+        normalization.KIND,
+    )
 }
 
 

@@ -24,9 +24,8 @@ def _centred(x: Symbol, mean: Symbol | None) -> Symbol:
     return x if mean is None else x - mean
 
 
-def _moments(x: Symbol) -> tuple[Symbol, Symbol, Symbol]:
-    """The mean, the variance, and x less its mean. The second pass corrects the first's rounding."""
-    rough_mean = _mean(x)
+def _moments(x: Symbol, rough_mean: Symbol) -> tuple[Symbol, Symbol, Symbol]:
+    """The mean, the variance, and x less its mean. This second pass corrects the first's rounding."""
     gap = x - rough_mean
     error = _mean(gap)
     variance = apply("maximum", _mean(gap * gap) - error * error, 0)
@@ -43,7 +42,7 @@ def forward(
     x: Symbol, weight: Symbol | None, bias: Symbol | None, eps: Symbol, centres: bool, keeps: bool
 ) -> tuple[Symbol, ...]:
     """y, and if it `keeps` them, the statistics."""
-    mean, variance, centred = _moments(x) if centres else (None, _mean(x * x), x)
+    mean, variance, centred = _moments(x, _mean(x)) if centres else (None, _mean(x * x), x)
     inverse = apply("rsqrt", variance + eps)
     y = _affine(centred * inverse, weight, bias)
     if not keeps:
@@ -72,15 +71,20 @@ def parameter_gradients(
 
 
 @Formula
-def moments(x: Symbol) -> tuple[Symbol, Symbol]:
-    mean, variance, _ = _moments(x)
+def average(x: Symbol) -> Symbol:
+    return _mean(x)
+
+
+@Formula
+def moments(x: Symbol, rough_mean: Symbol) -> tuple[Symbol, Symbol]:
+    mean, variance, _ = _moments(x, rough_mean)
     return mean, variance
 
 
 @Formula
 def pooled(means: Symbol, variances: Symbol, eps: Symbol) -> tuple[Symbol, Symbol]:
     """A group's mean and inverse deviation, from its channels' moments."""
-    mean, between, _ = _moments(means)
+    mean, between, _ = _moments(means, _mean(means))
     return mean, apply("rsqrt", _mean(variances) + between + eps)
 
 

@@ -89,8 +89,10 @@ def _forward(work: _Builder, problem: NormalizationProblem, channels: Layout) ->
     x, weight, bias = map(work.views.get, ("x", "weight", "bias"))
     groups = Layout.packed(channels.dtype, problem._geometry.statistic)
     of_groups = work.present("mean", "invstd") or work.temporaries(groups, 2)
-    of_channels = work.temporaries(channels, 2)
-    work.add(formulas.moments, x, out=of_channels, axis=(_PIXELS,))
+    rough_mean, *of_channels = work.temporaries(channels, 3)
+    # In one formula, each block of the second pass would add up all the first's partial sums.
+    work.add(formulas.average, x, out=[rough_mean], axis=(_PIXELS,))
+    work.add(formulas.moments, x, rough_mean.row_values, out=of_channels, axis=(_PIXELS,))
     work.add(formulas.pooled, *of_channels, problem.epsilon, out=of_groups, axis=(_MEMBERS, _PIXELS))
     work.add(formulas.spread, *of_groups, out=of_channels)
     work.add(formulas.applied, x, *of_channels, weight, bias, out=work.present("y"))

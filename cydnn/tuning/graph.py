@@ -151,7 +151,7 @@ class GraphProblem(Problem):
     def lowered(self, handle: Handle, alignment: int) -> LoweredGraph:
         """The backend's descriptors."""
         stored = len(self.operands)
-        safe = replace(self, tensors=hazards.safe_layouts(self) + self.tensors[stored:])
+        safe = replace(self, tensors=hazards.safe_tensors(self))
         plain = numbering.turned_inputs(safe._expanded._numbered, stored - self.outputs, stored)
         return replace(self, **plain._asdict())._lowered(handle, alignment)
 

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from typing import TYPE_CHECKING
 
-from cydnn._backend.operations import Convolve, Pointwise
+from cydnn._backend.operations import Convolve, Pointwise, Reshape
 from cydnn._calls.families.convolve import DIRECTIONS
 from cydnn.runtime.layouts import VECTOR_ALIGNMENT, Layout
 
@@ -22,6 +22,21 @@ def safe_layouts(graph: GraphProblem) -> tuple[Layout, ...]:
         if role == "w"
     }
     return tuple(_safe(layout, number in filters) for number, layout in enumerate(graph.layouts))
+
+
+def safe_tensors(graph: GraphProblem) -> tuple[Layout, ...]:
+    """All tensors, with the operands in their safe layouts. A transpose of a copy views that copy."""
+    stored = len(graph.operands)
+    tensors = [*safe_layouts(graph), *graph.tensors[stored:]]
+    for operation, inputs, outputs in graph.nodes:
+        if not (isinstance(operation, Reshape) and operation.axes):
+            continue
+        source, view = inputs[0], outputs[0]
+        if source is None or view is None or view < stored:
+            continue
+        if [tensors[view]] == operation.layouts([], graph.tensors[source]):
+            [tensors[view]] = operation.layouts([], tensors[source])
+    return tuple(tensors)
 
 
 def _safe(layout: Layout, is_filter: bool) -> Layout:

@@ -79,3 +79,12 @@ def test_an_equality_is_right_in_every_batch(handle, rng):
     result = cydnn.empty(a.shape, "float16")
     operations.plan(handle)(cydnn.to_device(x), cydnn.to_device(y), result)
     np.testing.assert_array_equal(result.to_host(), np.where(x == y, x, 7))
+
+
+@pytest.mark.parametrize("row", [64, 67])
+def test_a_transposed_factor_stays_one_product_when_it_is_copied(row, monkeypatch):
+    monkeypatch.setattr(cydnn.GraphProblem, "_lowered", lambda problem, handle, alignment: problem)
+    q, k = Tensor((2, 16, 64), "float16"), Tensor((2, 32, 64), "float16", strides=(32 * row, row, 1))
+    lowered = OperationGraph([q, k], q @ graph.transpose(k, (0, 2, 1))).problem.lowered(None, 16)
+    assert len(lowered.nodes) == 1
+    assert lowered.tensors[1].strides == (32 * 64, 1, 64)

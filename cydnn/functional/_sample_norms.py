@@ -7,16 +7,18 @@ from collections.abc import Callable
 from functools import partial
 from typing import TYPE_CHECKING, Any, Literal, NamedTuple, overload
 
-from cydnn._calls.operands import result, spec
-from cydnn.functional._operation import Operation, Recipe
+from cydnn._calls.keys import ByValue
+from cydnn._calls.operands import operands, result, spec
+from cydnn.functional._operation import MAX_RECIPES, Operation, Recipe
 from cydnn.runtime.arguments import as_flag, as_int_in, as_number, check_number, format_of, real_type
-from cydnn.runtime.errors import ArgumentError
+from cydnn.runtime.errors import ArgumentError, Error
 from cydnn.runtime.layouts import Ints, Layout, as_ints
 from cydnn.tuning.norms.problem import NormalizationProblem
 from cydnn.tuning.plan import Routine
 from cydnn.typing import Array, IntsLike, Out
 
 if TYPE_CHECKING:
+    from cydnn._calls.extents import Snapshot
     from cydnn.descriptors.handle import Handle
     from cydnn.runtime.arrays import DeviceArray
 
@@ -134,12 +136,51 @@ def _backward(
     return Recipe(run, [call.x, call.x, call.parameter, statistic, statistic], outputs)
 
 
-def _operations(norm: str) -> tuple[Operation, Operation]:
+class _Direct(Operation):
+    """Plans take any address, so arrays of the right layouts skip the search for what to copy.
+
+    A small norm's host time is longer than its kernel's, and that search would be much of it.
+    """
+
+    def __init__(
+        self, name: str, describe: Callable[..., Recipe], required: str, optional: str
+    ) -> None:
+        super().__init__(name, describe, required, optional, _Settings)
+        self.shortcuts = ByValue(self._shortcut, MAX_RECIPES)
+
+    def _shortcut(
+        self, snapshots: tuple[Any, ...], settings: tuple[Any, ...]
+    ) -> tuple[Callable[..., object], list[Snapshot]]:
+        """What to run, and the layouts of its results: none if the shortcut does not apply."""
+        recipe, inputs, outputs, is_empty = self.prepared(snapshots, settings)
+        applies = not is_empty and snapshots[-1] is None and all(slot.fits for slot in inputs if slot)
+        return recipe.run, [slot.dense for slot in outputs] if applies else []
+
+    def results(
+        self,
+        handle: Handle | None,
+        out: Array | None,
+        arrays: tuple[Array | None, ...],
+        settings: tuple[object, ...],
+    ) -> tuple[Any, ...]:
+        found = operands(self.name, handle, self.names, *arrays, out)
+        try:
+            run, layouts = self.shortcuts(found[1:], settings)
+            if layouts:
+                results = [result(found[0], layout) for layout in layouts]
+                run(found[0], *arrays, *results)
+                return tuple(results)
+        except Error as error:
+            raise error._within(self.name) from None
+        return self(handle, out, arrays, settings)
+
+
+def _operations(norm: str) -> tuple[_Direct, _Direct]:
     """Those of RMS norm get None for the bias and the mean."""
     name, saved = f"{norm}_norm", "weight mean invstd"
     return (
-        Operation(name, partial(_forward, norm), "input", "weight bias", _Settings),
-        Operation(f"{name}_backward", partial(_backward, norm), "input grad_output", saved, _Settings),
+        _Direct(name, partial(_forward, norm), "input", "weight bias"),
+        _Direct(f"{name}_backward", partial(_backward, norm), "input grad_output", saved),
     )
 
 
@@ -201,7 +242,7 @@ def layer_norm(
     `return_stats` gives (output, mean, 1 / sqrt(variance + eps)), in which those axes have the size 1.
     """
     settings = normalized_shape, eps, return_stats
-    results: tuple[Any, ...] = _LAYER(handle, out, (input, weight, bias), settings)
+    results = _LAYER.results(handle, out, (input, weight, bias), settings)
     output: Out = results[0]
     return results if return_stats else output
 
@@ -224,7 +265,7 @@ def layer_norm_backward(
     them, they are computed again.
     """
     arrays = input, grad_output, weight, mean, invstd
-    gradients: tuple[Any, ...] = _LAYER_BACKWARD(handle, out, arrays, (normalized_shape, eps))
+    gradients = _LAYER_BACKWARD.results(handle, out, arrays, (normalized_shape, eps))
     return (gradients[0], None, None) if weight is None else gradients
 
 
@@ -277,7 +318,7 @@ def rms_norm(
     float32, or for such an input, of float64. `return_stats` gives (output, 1 / that root).
     """
     settings = normalized_shape, eps, return_stats
-    results: tuple[Any, ...] = _RMS(handle, out, (input, weight, None), settings)
+    results = _RMS.results(handle, out, (input, weight, None), settings)
     output: Out = results[0]
     return results if return_stats else output
 
@@ -298,7 +339,7 @@ def rms_norm_backward(
     `invstd` is what `return_stats` gave. Without it, it is computed again.
     """
     arrays = input, grad_output, weight, None, invstd
-    gradients: tuple[Any, ...] = _RMS_BACKWARD(handle, out, arrays, (normalized_shape, eps))
+    gradients = _RMS_BACKWARD.results(handle, out, arrays, (normalized_shape, eps))
     return (gradients[0], None) if weight is None else gradients
 
 
@@ -355,7 +396,7 @@ def group_norm(
     `return_stats` gives (output, mean, 1 / sqrt(variance + eps)), the last two as (N, num_groups).
     """
     settings = num_groups, eps, return_stats
-    results: tuple[Any, ...] = _GROUP(handle, out, (input, weight, bias), settings)
+    results = _GROUP.results(handle, out, (input, weight, bias), settings)
     output: Out = results[0]
     return results if return_stats else output
 
@@ -378,5 +419,5 @@ def group_norm_backward(
     them, they are computed again.
     """
     arrays = input, grad_output, weight, mean, invstd
-    gradients: tuple[Any, ...] = _GROUP_BACKWARD(handle, out, arrays, (num_groups, eps))
+    gradients = _GROUP_BACKWARD.results(handle, out, arrays, (num_groups, eps))
     return (gradients[0], None, None) if weight is None else gradients

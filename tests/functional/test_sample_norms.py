@@ -93,6 +93,14 @@ def test_views_float32_parameters_and_an_out_that_is_the_input(device, torch, rn
     assert (block.to_host()[:, ::2] == before[:, ::2]).all()
 
 
+def test_a_misaligned_input_is_read_where_it_is(device, torch, rng):
+    block, dy = random(rng, "float16", (1 + 9 * 64,), (9, 64))
+    x = block[1:].reshape(9, 64)
+    y, dx = by_pytorch(torch, "layer_norm", dy, x, (64,))
+    assert_close(F.layer_norm(x, 64), y)
+    assert_close(F.layer_norm_backward(dy, x, 64)[0], dx)
+
+
 def test_an_empty_batch_gives_sums_of_zero(cpu_handle):
     x, weight = cydnn.zeros((0, 4, 3), device="cpu"), cydnn.empty(4, device="cpu").fill(1)
     assert F.group_norm(x, 2, weight).shape == x.shape

@@ -232,11 +232,11 @@ class NormalizationProblem(Problem):
 
     @cached_property
     def _graph(self) -> GraphProblem | None:
-        """The problem for cuDNN, which needs the parameters, and has only groups of one channel."""
+        """The problem for cuDNN, if it has parameters, several values to a mean, and no true groups."""
         is_forward, geometry, norm = self.direction == "forward", self._geometry, self.norm
         if not self.weight or (norm != "rms" and not self.bias):
             return None
-        if norm == "group" and self.groups != self.input[1]:
+        if geometry.statistic == geometry.shape or (norm == "group" and self.groups != self.input[1]):
             return None
         if norm in ("group", "batch"):
             if self.parameter_dtype != self._statistic.dtype.name:

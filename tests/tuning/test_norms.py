@@ -21,6 +21,7 @@ FOR_CUDNN = {
 CASES = FOR_CUDNN | {
     "rms with a bias": {"norm": "rms", "input": (7, 13), "bias": True},
     "group": {"norm": "group", "input": (3, 6, 7), "groups": 2, "bias": False},
+    "tall batch": {"norm": "batch", "input": (700, 6)},  # whose blocks share sums in the workspace
     "bare batch": {"norm": "batch", "input": (9, 5, 3), "dtype": "float64", "weight": False},
 }
 

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from functools import cached_property, partial
 from typing import TYPE_CHECKING, Any, NamedTuple, Self
@@ -26,10 +26,10 @@ from cydnn.runtime.layouts import Ints, Layout, as_format, as_shape
 from cydnn.tuning.choices import Choice, OwnKernel, Record
 from cydnn.tuning.graph import GraphProblem, check_unscaled
 from cydnn.tuning.keys import picked, unusual
-from cydnn.tuning.norms import kernels
+from cydnn.tuning.norms import batch, kernels
 from cydnn.tuning.problems import Problem
 from cydnn.tuning.scratch import Operand, Sample
-from cydnn.tuning.ways import Terms, Way
+from cydnn.tuning.ways import Runner, Terms, Way
 from cydnn.typing import DTypeLike, Format, IntsLike
 
 if TYPE_CHECKING:
@@ -38,7 +38,12 @@ if TYPE_CHECKING:
 NORMS = "layer", "rms", "group", "batch"
 EPSILON = 1e-5
 _BY_ROWS, _BY_CHANNELS = OwnKernel("norm by rows"), OwnKernel("norm by channels")
-_BUILDERS = {_BY_ROWS: kernels.by_rows, _BY_CHANNELS: kernels.by_channels}
+_BATCH_NORM = OwnKernel("batch norm")
+_BUILDERS: dict[OwnKernel, Callable[[NormalizationProblem, int, bool], Runner]] = {
+    _BY_ROWS: kernels.by_rows,
+    _BY_CHANNELS: kernels.by_channels,
+    _BATCH_NORM: batch.BatchNormRunner,
+}
 _WHOLE, _STATISTICS = ("x", "y", "dy", "dx"), ("mean", "invstd")
 
 
@@ -271,6 +276,8 @@ class NormalizationProblem(Problem):
     @property
     def _kernels(self) -> tuple[OwnKernel, ...]:
         """Ours, the likelier first."""
+        if self.norm == "batch" and batch.takes(self):
+            return _BATCH_NORM, _BY_ROWS
         if self.norm != "group":
             return (_BY_ROWS,)
         # By rows, backward reads x and dy once more, and a group's channels make short vectors in NHWC.

@@ -137,10 +137,10 @@ def run_from(raw: object) -> Run:
         if (first := seen.setdefault(result.identity(), index)) != index:
             raise InputError(f"problems[{index}] repeats problems[{first}]")
     if "environment" in raw:
-        return Run(results, _environment(document.child("environment")))
+        return Run(results, _environment(document.child("environment")), raw)
     if any(result.was_run for result in results):
         raise InputError("it has results, and no environment")
-    return Run(results)
+    return Run(results, loaded=raw)
 
 
 def _result(problem: _Object) -> Result:

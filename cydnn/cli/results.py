@@ -3,8 +3,8 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Collection, Hashable, Iterable, Sequence
-from dataclasses import dataclass
+from collections.abc import Collection, Hashable, Iterable, Mapping, Sequence
+from dataclasses import dataclass, field
 from functools import cached_property
 from typing import NamedTuple
 
@@ -204,11 +204,17 @@ class Environment:
         return terms + [text for name, text in words.items() if getattr(self.options, name)]
 
 
-class Run(NamedTuple):
+@dataclass(frozen=True)
+class Run:
     """A benchmark. One that is only a list of problems has no environment."""
 
     results: list[Result]
     environment: Environment | None = None
+    loaded: Mapping[str, object] = field(default_factory=dict, compare=False, repr=False)
+
+    def __getitem__(self, key: str) -> object:
+        """A part of the JSON that it was loaded from, which is what 0.1.0's `load` gave."""
+        return self.loaded[key]
 
     def finished(self) -> dict[Hashable, Result]:
         """The problems that were run, by their identity."""

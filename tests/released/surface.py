@@ -1,4 +1,6 @@
-"""The public names. `python tests/regenerate.py` writes their listing and docs/reference.
+"""The public names. In `tests/`, `python -m released.surface` writes their listing and docs/reference.
+
+`python tests/regenerate.py` writes them too, with every other generated page.
 
 A name is public if it is in the `__all__` of one of `MODULES`, or is a member of such a class and has
 no underscore in front. The flags of the command are public too.
@@ -179,5 +181,7 @@ def files():
 
 
 if __name__ == "__main__":
-    for path, text in files().items():
-        path.write_text(text, encoding="utf-8")
+    for module in (*MODULES, "command"):
+        (LISTINGS / f"{module}.txt").write_text(listing(module))
+    for module in DOCUMENTED:
+        (PAGES / f"{module}.md").write_text(page(module))

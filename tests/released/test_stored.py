@@ -80,7 +80,7 @@ def test_results_of_version_1_are_reported_compared_and_listed(kind, winner, sha
     path = STORED / f"bench-1-{kind}.json.gz"
     document = documents.load(path)
     rows = list(csv.DictReader(io.StringIO(spreadsheet.csv_text(document))))
-    assert (rows[0]["way"], len(rows)) == (winner, len(document.results[0].candidates))
+    assert (rows[0]["way"], len(rows)) == (winner, len(document["problems"][0]["candidates"]))
     assert documents.json_text(document) == gzip.decompress(path.read_bytes()).decode()
     assert winner in html.page(document)
     assert cli.main(["compare", str(path), str(path), "--fail-on-regression"]) == 0

@@ -5,8 +5,6 @@ import ast
 import pytest
 from released import surface
 
-from support import REGENERATE
-
 LISTED = sorted(path.stem for path in surface.LISTINGS.glob("*.txt"))
 
 
@@ -63,9 +61,9 @@ def test_no_listed_name_is_gone_or_changed(module):
 @pytest.mark.parametrize("module", [*surface.MODULES, "command"])
 def test_every_public_name_is_listed(module):
     names = {entry.name for entry in surface.entries(module)}
-    assert names - surface.listed(module).keys() == set(), REGENERATE
+    assert names - surface.listed(module).keys() == set(), surface.__doc__
 
 
 @pytest.mark.parametrize("module", surface.DOCUMENTED)
 def test_the_reference_is_current(module):
-    assert (surface.PAGES / f"{module}.md").read_text() == surface.page(module), REGENERATE
+    assert (surface.PAGES / f"{module}.md").read_text() == surface.page(module), surface.__doc__

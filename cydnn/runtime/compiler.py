@@ -11,7 +11,7 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from cydnn.runtime import devices, driver, libraries
-from cydnn.runtime.errors import CompileError
+from cydnn.runtime.errors import CompileError, LibraryError
 
 CACHE_BYTES = 256 << 20
 _OWN_HEADER = re.compile(r'#\s*include\s*"')
@@ -31,9 +31,9 @@ class Compiled(NamedTuple):
 
 @lru_cache(1)
 def _disk(folder: str) -> Any:  # noqa: ANN401 (cuda.core has no types)
-    from cuda.core.utils import FileStreamProgramCache
+    with suppress(OSError, ImportError):
+        from cuda.core.utils import FileStreamProgramCache
 
-    with suppress(OSError):
         return FileStreamProgramCache(folder, max_size_bytes=CACHE_BYTES)
     return {}
 
@@ -87,7 +87,10 @@ def compile_source(
 
 
 def _compile(source: str, name: str, capability: tuple[int, int], options: Options) -> Compiled:
-    from cuda.core import Program, ProgramOptions
+    try:
+        from cuda.core import Program, ProgramOptions
+    except ImportError as error:
+        raise LibraryError(f"kernels need cuda.core, which cannot be imported: {error}") from None
 
     given = {key: list(value) if isinstance(value, tuple) else value for key, value in options}
     settings = ProgramOptions(

@@ -1,6 +1,7 @@
 """The compiler, and its cache on disk. None of this needs a GPU."""
 
 import os
+import sys
 
 import pytest
 
@@ -133,3 +134,12 @@ def test_the_users_own_files_in_a_named_folder_stay(folder, monkeypatch):
         os.utime(path, (0, 0))
     compiler.compile_source(*REQUEST)
     assert set(files(folder)) > set(mine)
+
+
+def test_without_cuda_core_nothing_is_stored_and_a_kernel_says_why(tmp_path, monkeypatch):
+    monkeypatch.setenv("CYDNN_KERNEL_CACHE", str(tmp_path))
+    for module in "cuda.core", "cuda.core.utils":
+        monkeypatch.setitem(sys.modules, module, None)
+    assert compiler.stored("a plan") is None
+    with pytest.raises(cydnn.LibraryError, match="kernels need cuda.core"):
+        compiler.compile_source(*REQUEST)

@@ -12,7 +12,8 @@ from typing import Any
 from cydnn._calls.generated import kinds
 from cydnn.descriptors.activation import ActivationDescriptor
 from cydnn.runtime.errors import ArgumentError, Error
-from cydnn.tuning.fused import Epilogue, FusedConvolutionProblem
+from cydnn.tuning.epilogue import Epilogue
+from cydnn.tuning.fused import FusedConvolutionProblem
 from cydnn.tuning.choices import as_choice
 
 # After the arguments that `kept.run` reads. Each array follows its descriptor.

@@ -17,6 +17,7 @@ from cydnn.tuning import planner, ways, winners
 
 if TYPE_CHECKING:
     from cydnn import Candidate, Problem
+    from cydnn._calls.runners import Runner
 
 cdef enum:
     WORKSPACE_ALIGNMENT = 16
@@ -45,7 +46,7 @@ cdef class Attempt:
     cdef void** tensors
     cdef int count
 
-    def __call__(self, runner: ways.Runner) -> None:
+    def __call__(self, runner: Runner) -> None:
         if self.call == NULL:
             raise StateError("the call has ended")
         execute(<Call> self.call, runner, runner.workspace_size, self.tensors, self.count)

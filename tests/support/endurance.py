@@ -110,6 +110,7 @@ def makers():
         **described(1_500, cydnn.ReduceTensorDescriptor),
         **described(300, cydnn.RNNDescriptor, "lstm", 8, 16, 2, dropout=dropout),
         **described(500, cydnn.RNNDataDescriptor, [5, 2, 4], 8),
+        **described(1_500, cydnn.SDPADescriptor, True),
         **described(1_000, cydnn.SeqDataDescriptor, (10, 2, 1, 32), lengths=(10, 7)),
         **described(1_500, cydnn.SpatialTransformerDescriptor, (2, 3, 4, 5)),
         **described(1_500, cydnn.TensorDescriptor, (2, 3, 4, 5)),

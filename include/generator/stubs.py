@@ -81,6 +81,8 @@ def stub(source: Path) -> str:
             skip_below = None
         elif line.startswith("def ") and not re.match(r"def __(cinit|dealloc)__", line):
             lines += [*decorators, pad + line, *(doc or [f"{pad}    ..."])]
+        elif match := re.match(r"(\w+): Final\[(.*)\] = from_contents\(", line):
+            lines += [f"{pad}@property", f"{pad}def {match[1]}(self) -> {match[2]}: ..."]
         elif match := re.match(r"(\w+: [^=#]+?)( =|  #|$)", line):
             lines.append(pad + match[1])
         elif re.match(r"(from \S+ )?import ", line):

@@ -208,7 +208,7 @@ class _Walk:
                 for index, move in digit.moves.items():
                     indices[index] += move * count
         inside = ((indices >= 0) & (indices < np.array(self.bounds)[:, None])).all(axis=0)
-        return inside, tuple(indices[: len(self.source.shape), inside])
+        return np.asarray(inside), tuple(indices[: len(self.source.shape), inside])
 
     def _memory(self, address: int) -> np.ndarray:
         return Layout.packed(self.result.dtype, (self.result.size,)).at(address)

@@ -1,0 +1,5 @@
+"""The CUDA runtime calls that cuDNN programs use. They work on the reference device too."""
+
+from cydnn.capi.cuda._devices import *  # noqa: F403
+from cydnn.capi.cuda._memory import *  # noqa: F403
+from cydnn.capi.cuda._streams import *  # noqa: F403

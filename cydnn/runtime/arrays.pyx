@@ -7,7 +7,8 @@ from cydnn.runtime.memory cimport ESCAPED, OURS, Memory, allocate, set_layout
 from cydnn.runtime.streams cimport Stream, any_capture, default_stream, to_stream
 
 import numbers
-from typing import TYPE_CHECKING, Any, NoReturn, Self, TypeAlias
+import operator
+from typing import TYPE_CHECKING, Any, NoReturn, Self, SupportsIndex, TypeAlias
 
 import numpy as np
 from numpy.typing import ArrayLike
@@ -29,6 +30,8 @@ if TYPE_CHECKING:
 cdef enum:
     PORTABLE = 1
 
+cdef object POINTER = object()
+
 
 @cython.final
 cdef class DeviceArray(Memory):
@@ -36,9 +39,13 @@ cdef class DeviceArray(Memory):
 
     Slices, `reshape`, `transpose` and `view` share the memory. Strides count elements, as in
     cuDNN. Where a method takes `stream`, the default is the one that last wrote the array.
+
+    A typed pointer, from `cudaMalloc(nbytes, dtype)` or `as_pointer`, is the flat array from its
+    address to the end of its allocation. It adds, subtracts and compares as a pointer does in C.
     """
 
     layout: Layout
+    __array_priority__ = -1.0  # above a NumPy scalar's, so that `np.int64(n) + p` comes to us
 
     def __init__(self, *args: object, **kwargs: object) -> None:
         raise ArgumentTypeError("make a DeviceArray with cydnn.empty, zeros or to_device")
@@ -85,6 +92,8 @@ cdef class DeviceArray(Memory):
         return <size_t> self.geometry.data
 
     def __repr__(self) -> str:
+        if is_pointer(self):
+            return f"<{self.dtype} pointer {self.ptr:#x} to {self.size} elements on {self.device!r}>"
         order = f"format={self.format!r}" if self.format else f"strides={self.strides}"
         return f"DeviceArray({self.shape}, '{self.dtype}', {order}, device={self.device!r})"
 
@@ -95,10 +104,16 @@ cdef class DeviceArray(Memory):
 
     def __bool__(self) -> bool:
         """The truth of the only element, which waits for it. Any other array is true as a list is."""
+        if is_pointer(self):
+            return self.geometry.data != NULL
         return bool(self.to_host()) if self.layout.size == 1 else self.geometry.shape[0] > 0
 
     def __eq__(self, other: object, /) -> bool:
         """Whether the only element is a number. An array equals no other array but itself."""
+        if is_pointer(self):
+            if is_pointer(other):
+                return self.ptr == other.ptr
+            return self.ptr == other if isinstance(other, numbers.Integral) else NotImplemented
         if not isinstance(other, (numbers.Number, np.generic)) or isinstance(other, np.flexible):
             return NotImplemented
         if self.layout.size != 1:
@@ -107,7 +122,48 @@ cdef class DeviceArray(Memory):
         return bool(self.to_host() == other)
 
     def __hash__(self) -> int:
-        return object.__hash__(self)
+        return hash(self.ptr) if is_pointer(self) else object.__hash__(self)
+
+    def as_pointer(self, dtype: DTypeLike | None = None) -> "DeviceArray":
+        """A typed pointer to the first element: C's `(T*) p`.
+
+        `dtype` is the type that it points to, by default this array's. No value is converted.
+        """
+        wanted = self.layout.dtype if dtype is None else as_dtype(dtype)
+        if self.allocation is None:
+            raise ArgumentError("the memory is another library's, so its bounds are unknown; slice it")
+        if self.ptr % wanted.itemsize:
+            raise ArgumentError(f"cannot point to {wanted} at {self.ptr:#x}, which is not a multiple "
+                                f"of {wanted.itemsize} bytes")
+        cdef DeviceArray pointer = pointer_like(self)
+        set_layout(&pointer.geometry, (wanted, (0,), (1,)))
+        return aim(pointer, wanted, self.geometry.data)
+
+    def __add__(self, count: SupportsIndex, /) -> "DeviceArray":
+        """A typed pointer `count` elements further on. It may be one past the end."""
+        return moved(self, count, 1)
+
+    def __radd__(self, count: SupportsIndex, /) -> "DeviceArray":
+        return moved(self, count, 1)
+
+    def __sub__(self, other: "SupportsIndex | DeviceArray", /) -> "DeviceArray | Any":
+        """A typed pointer so many elements back; or for two pointers, the elements between them."""
+        if not (is_pointer(self) and is_pointer(other)):
+            return moved(self, other, -1)
+        if self.dtype != other.dtype:
+            raise ArgumentTypeError(f"the pointers are to {self.dtype} and {other.dtype}; give them "
+                                    f"one type with as_pointer")
+        return bytes_between(self, other) // self.geometry.itemsize
+
+    def __lt__(self, other: "DeviceArray", /) -> bool:
+        if not (is_pointer(self) and is_pointer(other)):
+            return NotImplemented
+        return bytes_between(self, other) < 0
+
+    def __le__(self, other: "DeviceArray", /) -> bool:
+        if not (is_pointer(self) and is_pointer(other)):
+            return NotImplemented
+        return bytes_between(self, other) <= 0
 
     def __array__(self, dtype: object = None, copy: object = None) -> NoReturn:
         raise ArgumentTypeError("a DeviceArray is not in NumPy's memory; call its to_host()")
@@ -125,7 +181,7 @@ cdef class DeviceArray(Memory):
         set_layout(&result.geometry, result.layout)
         result.geometry.data = <char*> <size_t> (ghost.ctypes.data if ghost.size else self.ptr)
         result.geometry.device, result.geometry.readonly = self.geometry.device, self.geometry.readonly
-        result.allocation, result._owner = self.allocation, self._owner
+        result.allocation, result._owner = self.allocation, None if is_pointer(self) else self._owner
         return result
 
     def __getitem__(self, index: _Index | tuple[_Index, ...], /) -> "DeviceArray":
@@ -284,6 +340,58 @@ cdef class DeviceArray(Memory):
     @property
     def __cuda_array_interface__(self) -> dict[str, Any]:
         return export.interface(self)
+
+
+cdef inline bint is_pointer(object thing) noexcept:
+    return type(thing) is DeviceArray and (<DeviceArray> thing)._owner is POINTER
+
+
+cdef DeviceArray pointer_like(DeviceArray array):
+    """A pointer into the same allocation, which has yet to be aimed."""
+    if array.allocation.freed:
+        raise StateError("the array's memory has been freed")
+    cdef DeviceArray pointer = DeviceArray.__new__(DeviceArray)
+    pointer.geometry, pointer.allocation, pointer._owner = array.geometry, array.allocation, POINTER
+    return pointer
+
+
+cdef DeviceArray aim(DeviceArray pointer, object dtype, char* address):
+    cdef char* end = pointer.allocation.data + pointer.allocation.nbytes
+    pointer.geometry.data = address
+    pointer.geometry.shape[0] = (end - address) // pointer.geometry.itemsize
+    pointer.layout = tuple.__new__(Layout, (dtype, (pointer.geometry.shape[0],), (1,)))
+    return pointer
+
+
+cdef object moved(DeviceArray array, object count, int sign):
+    """`array + sign * count`, in C's sense."""
+    if not is_pointer(array):
+        if not isinstance(count, numbers.Number):
+            return NotImplemented  # another library's array may know what to do
+        raise ArgumentTypeError(
+            "only a typed pointer moves by + and -: make one with cudaMalloc(nbytes, 'float32') or "
+            "with as_pointer('float32'), where 'uint8' counts bytes. To add to the values, use ops.add")
+    try:
+        step = sign * operator.index(count)
+    except TypeError:
+        hint = "; divide with //" if isinstance(count, float) else ""
+        raise ArgumentTypeError(
+            f"a pointer moves by an int, not by a {type(count).__name__}{hint}") from None
+    cdef DeviceArray pointer = pointer_like(array)
+    cdef Py_ssize_t itemsize = array.geometry.itemsize
+    cdef Py_ssize_t before = (array.geometry.data - array.allocation.data) // itemsize
+    if not -before <= step <= array.geometry.shape[0]:
+        raise ArrayIndexError(
+            f"a step of {step} from element {before} leaves the allocation, which has "
+            f"{before + array.geometry.shape[0]} elements of {array.dtype}; a step counts elements, "
+            f"not bytes")
+    return aim(pointer, array.layout[0], array.geometry.data + <Py_ssize_t> step * itemsize)
+
+
+cdef object bytes_between(DeviceArray later, DeviceArray earlier):
+    if later.allocation is not earlier.allocation:
+        raise ArgumentError("the pointers are into two allocations, which have no order")
+    return later.geometry.data - earlier.geometry.data
 
 
 cdef bint overlap(tuple first, tuple second) except -1:

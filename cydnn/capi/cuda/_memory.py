@@ -14,10 +14,11 @@ from cydnn._calls.marshal import CEnum
 from cydnn.capi.cuda._arguments import c_function, count_of, of_type, stream_for
 from cydnn.runtime import arrays, blocks
 from cydnn.runtime.arrays import DeviceArray
+from cydnn.runtime.dtypes import as_dtype
 from cydnn.runtime.errors import ArgumentError, ArgumentTypeError, StateError
 from cydnn.runtime.launch import locate
 from cydnn.runtime.layouts import Layout, as_int
-from cydnn.typing import Buffer, StreamLike
+from cydnn.typing import Buffer, DTypeLike, StreamLike
 
 _Pointer: TypeAlias = Buffer | bytes | bytearray | memoryview  # on the device, or on the host
 
@@ -40,9 +41,17 @@ class cudaMemcpyKind(CEnum):
 
 
 @c_function
-def cudaMalloc(size: int) -> DeviceArray:
-    """`size` bytes, as an array of uint8. `ptr[n:]` is C's `(char*) ptr + n`."""
-    return arrays.empty(count_of(size, "size"), "uint8")
+def cudaMalloc(size: int, dtype: DTypeLike | None = None) -> DeviceArray:
+    """Allocate memory on the device.
+
+    `size` counts bytes. With `dtype`, the result is a typed pointer: `p + n` counts elements, as in
+    C, and calls and copies check its type. Without it, the result is an array of uint8.
+    """
+    size = count_of(size, "size")
+    if dtype is None:
+        return arrays.empty(size, "uint8")
+    itemsize = as_dtype(dtype).itemsize
+    return arrays.empty((size + itemsize - 1) // itemsize, dtype).as_pointer()
 
 
 @c_function

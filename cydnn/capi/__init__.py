@@ -7,6 +7,7 @@ import re
 from typing import TYPE_CHECKING
 
 from cydnn.capi import cublas, cuda, cudnn, removed
+from cydnn.capi._plans import use_plans as use_plans
 
 if TYPE_CHECKING:
     from cydnn.capi.cublas import *  # noqa: F403

@@ -5,6 +5,12 @@ from typing import Any
 
 from cydnn._calls.generated.classes import *  # noqa: F403
 from cydnn._calls.generated.cudnn import *  # noqa: F403
+from cydnn.capi._plans import cudnnConvolutionBackwardData as cudnnConvolutionBackwardData
+from cydnn.capi._plans import cudnnConvolutionBackwardFilter as cudnnConvolutionBackwardFilter
+from cydnn.capi._plans import (
+    cudnnConvolutionBiasActivationForward as cudnnConvolutionBiasActivationForward,
+)
+from cydnn.capi._plans import cudnnConvolutionForward as cudnnConvolutionForward
 from cydnn.runtime.layouts import as_int
 
 cudnnCallback_t = Callable[[int, Any, Any, str], None]

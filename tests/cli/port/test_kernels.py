@@ -1,0 +1,61 @@
+import ast
+
+SOURCE = """#include "net/math.h"
+#include <string.h>
+__global__ void plain(float* x);
+extern "C" __global__ void __launch_bounds__(256, 2) plain(float* x) { if (x) { x[0] = 1; } }
+namespace net { namespace a::b { namespace {
+template <typename T, int N, class U = Pair<T, T>>
+static __global__ void scale(T* x,
+                             int n) {
+#if FAST
+    for (;;) {
+#else
+    while (1) {
+#endif
+    }
+}
+} } template <> __global__ void fill<float>(float* x) {} }
+__device__ float helper(float x) { return x; }
+void host() { net::a::b::scale<Pair<int, int>, 4><<<1, 2>>>(x, 3);
+    plain<<<1, 1>>>(x); }
+"""
+
+
+def test_kernels_are_listed_with_how_to_load_them(survey):
+    headers = {"include/net/math.h": '#include "deep.h"', "other/deep.h": "", "own/string.h": ""}
+    kernels = survey({"src/k.cu": SOURCE, **headers})["kernels"]
+    launches = [[place["line"] for place in kernel["launches"]] for kernel in kernels]
+    assert [(x["name"], x["line"], x["parameters"]) for x in kernels] == [
+        ("plain", 4, "float* x"),
+        ("net::a::b::scale", 7, "T* x, int n"),
+        ("net::fill<float>", 16, "float* x"),
+    ]
+    assert launches == [[19], [18], []]
+    assert kernels[1]["load"] == (
+        "ops.Kernel.from_file('./src/k.cu', 'net::a::b::scale<T, N>', include=['include', 'other'])"
+    )
+
+
+def test_a_path_stays_text_in_the_report_and_a_literal_in_the_line(port):
+    name = "[red]it's\x1b[2J\n:smile:.cu"
+    status, output, _ = port({name: "__global__ void k() {}\nvoid f() { cudaFree(p); }"}, name)
+    assert status == 0 and all(line.isprintable() for line in output.split("\n"))
+    assert r"[red]it's\x1b[2J\n:smile:.cu:2" in output
+    (line,) = (line for line in output.split("\n") if "from_file" in line)
+    assert ast.literal_eval(ast.parse(line.strip()).body[0].value.args[0]) == name
+
+
+def test_a_head_in_each_branch_of_an_if_hides_no_later_kernel(survey):
+    source = """#ifdef WIDE
+        __global__ void first(long n) { g(n,
+        #else
+        __global__ void first(int n) { g(
+        #endif
+        1); }
+        __global__ void second() {}"""
+    assert [(x["name"], x["parameters"]) for x in survey(source)["kernels"]] == [
+        ("first", "long n"),
+        ("first", "int n"),
+        ("second", ""),
+    ]

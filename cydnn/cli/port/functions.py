@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Iterator
 from dataclasses import dataclass
 
-from cydnn.cli.port.tokens import NOWHERE, Code
+from cydnn.cli.port.tokens import NOWHERE, Clock, Code
 
 _AFTER_PARAMETERS = {"const", "noexcept", "override", "final"}
 
@@ -63,24 +63,25 @@ def name_before(code: Code, at: int) -> int:
     return NOWHERE
 
 
-def kernel_of(code: Code, function: Function, file: str) -> Kernel | None:
-    """The kernel that a function is, unless a macro pastes its name together."""
-    opener = code.partners.get(function.head.stop - 1, NOWHERE)
-    at = name_before(code, opener)
-    if at == NOWHERE or code[at - 1].text == "##":
-        return None
-    name = "::".join([*_namespaces(code, at), code.text(range(at, opener))])
-    parameters = code.text(range(opener + 1, function.head.stop - 1))
-    return Kernel(
-        name, _template(code, range(function.head.start, at)), parameters, file, code[at].line
-    )
+def kernels_among(functions: list[Function], code: Code, file: str, clock: Clock) -> Iterator[Kernel]:
+    """The kernels, except those whose names a macro pastes together."""
+    for function in functions:
+        opener = code.partners.get(function.head.stop - 1, NOWHERE)
+        at = name_before(code, opener) if function.is_kernel else NOWHERE
+        if at == NOWHERE or code[at - 1].text == "##":
+            continue
+        clock.check(code[at].line)
+        name = "::".join([*_namespaces(code, at), code.text(range(at, opener))])
+        template = _template(code, range(function.head.start, at))
+        parameters = code.text(range(opener + 1, function.head.stop - 1))
+        yield Kernel(name, template, parameters, file, code[at].line)
 
 
 def _namespaces(code: Code, at: int) -> list[str]:
     names: list[str] = []
     while (at := code[at].parent) != NOWHERE:
         first = at - 1
-        while code[first - 1].text == "::":
+        while code[first - 1].text == "::" and at - first < 32:
             first -= 2
         if code[first - 1].text == "namespace":
             names.insert(0, code.text(range(first, at)))

@@ -13,23 +13,22 @@ from rich.text import Text
 from cydnn.cli.port import nvidia
 from cydnn.cli.port.catalog import Verdict, entry
 from cydnn.cli.port.functions import Kernel
-from cydnn.cli.port.survey import Place, Survey, Use
+from cydnn.cli.port.survey import IN_DEVICE_CODE, Place, Survey, Use
 from cydnn.cli.port.traps import SCALAR, STATUS, Trap
 from cydnn.cli.text import printable
 
 _FEW_PLACES = 3
 _PIPE = 1000  # columns
-# For each verdict: its title, what it means, and the heading over its form in Python.
+# For each verdict, its title and what it means.
 _SECTIONS = {
-    Verdict.MISSING: ("Missing", "cydnn.capi lacks these.", "NVIDIA's binding"),
-    Verdict.REPLACED: ("Replaced", "Something else does their work.", ""),
-    Verdict.CHANGES: ("Changes form", "Outputs are returned, and scalars go by value.", ""),
-    Verdict.WORKS: ("Works as it is", "A call that fails raises.", "note"),
+    Verdict.MISSING: ("Missing", "cydnn.capi lacks these."),
+    Verdict.REPLACED: ("Replaced", "Something else does their work."),
+    Verdict.CHANGES: ("Changes form", "Outputs are returned, and scalars go by value."),
+    Verdict.WORKS: ("Works as it is", "A call that fails raises."),
     Verdict.UNKNOWN: (
         "Not known",
         "Neither these files nor NVIDIA's installed headers define these. Each is the program's "
         "own, from a header that was not given, or a name that NVIDIA has removed.",
-        "",
     ),
 }
 _STATUS_TRAP = (
@@ -49,12 +48,6 @@ def _load_line(survey: Survey, kernel: Kernel) -> str:
     return f"ops.Kernel.from_file({kernel.file!r}, {name!r}{include})"
 
 
-def _launches(survey: Survey, kernel: Kernel) -> list[Place]:
-    """The launches of a kernel's name: those in its own file if there are any, as names repeat."""
-    places = survey.launches.get(kernel.name.partition("<")[0].rpartition("::")[2], [])
-    return [place for place in places if place.file == kernel.file] or places
-
-
 def _advice(trap: Trap) -> str:
     if trap.kind == SCALAR:
         return f"pass {trap.about} as a number"
@@ -72,7 +65,7 @@ def _without_headers(uses: Sequence[Use]) -> list[str]:
 
 def document(survey: Survey) -> dict[str, object]:
     """The content of `--json`."""
-    uses = survey.uses()
+    uses, launches = survey.uses(), survey.launches()
     names = [
         {
             "name": use.name,
@@ -88,7 +81,7 @@ def document(survey: Survey) -> dict[str, object]:
             **vars(kernel),
             "include": survey.includes.folders_for(kernel.file),
             "load": _load_line(survey, kernel),
-            "launches": [place._asdict() for place in _launches(survey, kernel)],
+            "launches": [place._asdict() for place in launches[kernel]],
         }
         for kernel in survey.kernels
     ]
@@ -167,7 +160,7 @@ def show(survey: Survey, every_place: bool) -> None:
 
 
 def _show_names(page: _Page, verdict: Verdict, uses: Sequence[Use]) -> None:
-    title, meaning, heading = _SECTIONS[verdict]
+    title, meaning = _SECTIONS[verdict]
     chosen = [use for use in uses if use.entry.verdict == verdict]
     if not chosen:
         return
@@ -179,16 +172,16 @@ def _show_names(page: _Page, verdict: Verdict, uses: Sequence[Use]) -> None:
         page.line("")
     elif verdict == Verdict.REPLACED:  # many names share one piece of advice
         for advice in dict.fromkeys(use.entry.python for use in chosen):
-            page.console.print(Text(advice))
+            page.console.print(Text(f"{advice[0].upper()}{advice[1:].removesuffix('.')}:"))
             rows = [[x.name, page.where(x.places)] for x in chosen if x.entry.python == advice]
             page.table(["name", "where"], rows)
-    elif heading and any(use.entry.python for use in chosen):
-        rows = [
-            [x.name, x.entry.python.removesuffix(f".{x.name}"), page.where(x.places)] for x in chosen
-        ]
-        page.table(["name", heading, "where"], rows)
+    elif verdict == Verdict.MISSING:
+        rows = [[x.name, ".".join(x.entry.python.split(".")[:3]), page.where(x.places)] for x in chosen]
+        page.table(["name", "it is in", "where"], rows)
     else:
-        page.table(["name", "where"], [(use.name, page.where(use.places)) for use in chosen])
+        notes = {use.name: " (device code)" for use in chosen if use.entry is IN_DEVICE_CODE}
+        rows = [[use.name + notes.get(use.name, ""), page.where(use.places)] for use in chosen]
+        page.table(["name", "where"], rows)
 
 
 def _show_kernels(page: _Page, survey: Survey) -> None:
@@ -196,11 +189,12 @@ def _show_kernels(page: _Page, survey: Survey) -> None:
         return
     meaning = "They stay CUDA. Load each as shown, with a template's parameters filled in."
     page.title("Kernels", len(survey.kernels), meaning)
+    launches = survey.launches()
     for kernel in survey.kernels:
         page.line(f" {kernel.file}:{kernel.line}: {kernel.name}({kernel.parameters})")
         page.line(f"     {_load_line(survey, kernel)}")
-        if launches := _launches(survey, kernel):
-            page.line(f"     launched at {page.where(launches)}")
+        if launches[kernel]:
+            page.line(f"     launched at {page.where(launches[kernel])}")
     page.line("")
 
 

@@ -9,7 +9,7 @@ from typing import NamedTuple
 
 from cydnn.cli.port import nvidia, tokens, traps
 from cydnn.cli.port.catalog import Entry, Verdict, entry
-from cydnn.cli.port.functions import Kernel, functions_in, kernel_of, name_before
+from cydnn.cli.port.functions import Kernel, functions_in, kernels_among, name_before
 from cydnn.cli.port.includes import Includes
 from cydnn.cli.port.tokens import Code
 
@@ -19,7 +19,7 @@ _BEFORE_A_USE = re.compile(
     r"|mutable|virtual|friend|typename|struct|enum|union|class|namespace|using|defined|and|or|not"
 )
 _AFTER_A_VARIABLE = {"=", ";", ",", ")", "[", "{"}
-_IN_KERNELS = Entry(Verdict.WORKS, "of device code, which stays CUDA")
+IN_DEVICE_CODE = Entry(Verdict.WORKS, "of device code, which stays CUDA")
 
 
 class Place(NamedTuple):
@@ -47,7 +47,7 @@ class Survey:
     unread: list[tuple[str, str]] = field(default_factory=list)  # each path, and why
     kernels: list[Kernel] = field(default_factory=list)
     traps: list[tuple[str, traps.Trap]] = field(default_factory=list)
-    launches: dict[str, list[Place]] = field(default_factory=lambda: defaultdict(list))
+    _launches: dict[str, list[Place]] = field(default_factory=lambda: defaultdict(list))
     _places: dict[str, set[Place]] = field(default_factory=lambda: defaultdict(set))
     _on_host: set[str] = field(default_factory=set)
     _in_code: set[str] = field(default_factory=set)  # and not only in the conditions of directives
@@ -60,25 +60,26 @@ class Survey:
         pieces = tokens.read(text, clock) if matters else []
         functions = [list(functions_in(code)) for code in pieces]
         found: list[traps.Trap] = []
+        kernels: list[Kernel] = []
         for code, defined in zip(pieces, functions, strict=True):
             found += traps.tested_statuses(code, defined, clock)
             found += traps.scalars_by_address(code, clock)
+            kernels += kernels_among(defined, code, file, clock)
 
         self.files.append(file)
+        self.kernels += kernels
         self.includes.add(file, text)
         self.traps += [(file, trap) for trap in sorted(found, key=lambda trap: trap.line)]
         variables = {name for code in pieces for name in _variables(code)}
         for code, defined in zip(pieces, functions, strict=True):
             on_device = {at for x in defined if x.is_device_code for at in (*x.head, *x.body)}
             self._add_names(file, code, on_device, variables)
-            kernels = (kernel_of(code, x, file) for x in defined if x.is_kernel)
-            self.kernels += filter(None, kernels)
 
     def _add_names(self, file: str, code: Code, on_device: set[int], variables: set[str]) -> None:
         for at, token in enumerate(code.tokens):
             name, place = token.text, Place(file, token.line)
             if name == "<<<":
-                self.launches[code[name_before(code, at)].text].append(place)
+                self._launches[code[name_before(code, at)].text].append(place)
             if not token.is_name or not nvidia.library_of(name):
                 continue
             before, after = code[at - 1].text, code[at + 1].text
@@ -93,6 +94,20 @@ class Survey:
             if before == "::" and code[at - 2].is_name and not nvidia.library_of(code[at - 2].text):
                 self._own.add(name)
 
+    def launches(self) -> dict[Kernel, list[Place]]:
+        """Each launch, under the first kernel of its name in its own file, or else in any file."""
+        first: dict[tuple[str, str | None], Kernel] = {}
+        for kernel in self.kernels:
+            name = kernel.name.partition("<")[0].rpartition("::")[2]
+            first.setdefault((name, kernel.file), kernel)
+            first.setdefault((name, None), kernel)
+        launches = defaultdict(list)
+        for name, places in self._launches.items():
+            for place in places:
+                if launched := first.get((name, place.file)) or first.get((name, None)):
+                    launches[launched].append(place)
+        return launches
+
     def uses(self) -> list[Use]:
         """Each name that is not the program's own, by verdict and then by name."""
         uses = []
@@ -101,9 +116,12 @@ class Survey:
             is_own = name in self._own or name.removesuffix("##") not in self._in_code
             if found.verdict == Verdict.UNKNOWN and is_own:
                 continue
-            is_device_api = name.startswith(("curand_", "curandState")) or name == "curand"
-            if found.verdict == Verdict.MISSING and (is_device_api or name not in self._on_host):
-                found = _IN_KERNELS
+            is_device_api = name.startswith("curandState") or (
+                name.partition("_")[0] == "curand" and nvidia.declares(name)
+            )
+            is_lacking = found.verdict == Verdict.MISSING
+            if is_device_api or (is_lacking and name not in self._on_host):
+                found = IN_DEVICE_CODE
             uses.append(Use(name, str(nvidia.library_of(name)), found, sorted(places)))
         return sorted(uses, key=lambda use: (list(Verdict).index(use.entry.verdict), use.name))
 

@@ -59,3 +59,9 @@ def test_a_head_in_each_branch_of_an_if_hides_no_later_kernel(survey):
         ("first", "int n"),
         ("second", ""),
     ]
+
+
+def test_a_launch_belongs_to_one_kernel_by_preference_in_its_own_file(survey):
+    kernel, launch = "__global__ void k() {}\n", "void f() { k<<<1, 1>>>(); }"
+    kernels = survey({"a.cu": kernel * 2, "b.cu": kernel + launch, "c.cu": launch})["kernels"]
+    assert [[place["file"] for place in x["launches"]] for x in kernels] == [["./c.cu"], [], ["./b.cu"]]

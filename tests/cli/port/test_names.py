@@ -186,3 +186,15 @@ def test_the_report_says_when_headers_are_lacking(port, monkeypatch, without):
     monkeypatch.setattr(nvidia, "_declared", lambda library: frozenset())
     _, output, _ = port({"a.c": "void f() { cublasZhemm(); }"}, "a.c")
     assert "Not known (1)" in output and "cuBLAS's headers are not installed" in output
+
+
+def test_the_tables_say_what_to_write(port, without):
+    without("cudaIpcOpenMemHandle")
+    source = (
+        "void f() { cudaIpcOpenMemHandle(); cudnnSaveAlgorithm(); cudaGetDevice(); curandState s; }"
+    )
+    output = " ".join(port({"a.c": source}, "a.c")[1].split())
+    assert "cudaIpcOpenMemHandle cuda.bindings.runtime a.c:1" in output
+    assert "use cydnn.Algorithm, which pickles: name where cudnnSaveAlgorithm a.c:1" in output
+    assert "cudaGetDevice() -> int a.c:1" in output
+    assert "curandState (device code) a.c:1" in output

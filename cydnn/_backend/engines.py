@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 from cydnn._backend import stored
 from cydnn._backend.attributes import blank, children, make, values
 from cydnn._backend.execution import ExecutionPlan
+from cydnn._calls.failures import not_supported
 from cydnn._calls.generated import cudnn as c
 from cydnn.runtime.errors import NotSupportedError
 
@@ -79,6 +80,8 @@ class LoweredGraph:
     def __init__(
         self, handle: Any, operations: list[Any], tensor_count: int, constants: Sequence[Any] = ()
     ) -> None:
+        if handle is not None and handle.device == "cpu":  # our plans call cuDNN directly
+            raise not_supported("the backend's engines are not supported on the reference device")
         self.handle, self.tensor_count, self.constants = handle, tensor_count, constants
         self.descriptor = make("OPERATIONGRAPH", handle=handle, ops=operations)
 

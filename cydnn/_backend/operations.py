@@ -18,10 +18,13 @@ import numpy as np
 from cydnn._backend.attributes import make
 from cydnn._backend.tensors import rank_of
 from cydnn._calls.families.arithmetic import REDUCTION
+from cydnn._calls.families.backend_operations import NORM as NORM
+from cydnn._calls.families.backend_operations import POINTWISE as POINTWISE
+from cydnn._calls.families.backend_operations import RESAMPLE as RESAMPLE
+from cydnn._calls.families.backend_operations import statistics_of as statistics_of
 from cydnn._calls.families.convolution import Convolution
 from cydnn._calls.families.convolve import DIRECTIONS
 from cydnn._calls.generated import types as t
-from cydnn._calls.options import Option
 from cydnn.reference import arithmetic, norms, pointwise, pooling
 from cydnn.runtime.arguments import real_type
 from cydnn.runtime.errors import ArgumentError
@@ -178,13 +181,6 @@ class Matmul(Operation):
         return [a @ b]
 
 
-def _pointwise_mode(word: str) -> t.cudnnPointwiseMode_t:
-    name = f"CUDNN_POINTWISE_{word.upper().replace('_BACKWARD', '_BWD')}"
-    has_backward = f"{word}_backward" in pointwise.FORMULAS
-    return t.cudnnPointwiseMode_t[f"{name}_FWD" if has_backward else name]
-
-
-POINTWISE = Option("mode", **{word: _pointwise_mode(word) for word in pointwise.FORMULAS})
 _ATTRIBUTES = {"slope": "lower_clip_slope"}
 
 
@@ -321,14 +317,6 @@ class Index(Operation):
         return [np.indices(x.shape)[self.axis]]
 
 
-RESAMPLE = Option(
-    "mode",
-    max=t.CUDNN_RESAMPLE_MAXPOOL,
-    average=t.CUDNN_RESAMPLE_AVGPOOL_INCLUDE_PADDING,
-    average_exclude_padding=t.CUDNN_RESAMPLE_AVGPOOL_EXCLUDE_PADDING,
-)
-
-
 @dataclass(frozen=True)
 class Resample(Operation):
     """Pooling over the spatial axes of (N, C, spatial)."""
@@ -373,30 +361,6 @@ class Resample(Operation):
 
     def evaluate(self, x: Array) -> list[Array]:
         return [pooling.forward(x, self.mode, self.window, self.padding, self.stride)]
-
-
-NORM = Option(
-    "mode",
-    layer=t.CUDNN_LAYER_NORM,
-    rms=t.CUDNN_RMS_NORM,
-    instance=t.CUDNN_INSTANCE_NORM,
-    batch=t.CUDNN_BATCH_NORM,
-)
-
-
-def statistics_of(mode: str, x: Ints, scale: Ints) -> tuple[Ints, Ints]:
-    """The axes that a normalisation averages over, and the shape of its statistics."""
-    if mode in ("layer", "rms"):
-        aligned = enumerate(scale, len(x) - len(scale))
-        first = next((axis for axis, size in aligned if size > 1 and axis >= 0), len(x) - 1)
-        axes, wanted = tuple(range(first, len(x))), (1,) * first + x[first:]
-    else:
-        space = tuple(range(2, len(x)))
-        axes = (0, *space) if mode == "batch" else space
-        wanted = (1, *x[1:2], *[1] * (len(x) - 2))
-    if scale != wanted or not axes:
-        raise ArgumentError(f"{mode} normalisation of {x} takes a scale such as {wanted}, not {scale}")
-    return axes, tuple(1 if axis in axes else size for axis, size in enumerate(x))
 
 
 @dataclass(frozen=True)

@@ -70,12 +70,41 @@ def test_only_a_finalised_plan_and_a_pack_are_executed(handle):
         cudnnBackendExecute(handle, plan, pack)
 
 
-def test_the_reference_device_has_no_engines(cpu_handle):
-    graph = cudnnBackendCreateDescriptor(CUDNN_BACKEND_OPERATIONGRAPH_DESCRIPTOR)
+@pytest.mark.parametrize(
+    ("attribute", "c_type", "values", "words"),
+    [
+        (
+            "CONVOLUTION_DILATIONS",
+            CUDNN_TYPE_INT64,
+            [1],
+            "is not an attribute of a CUDNN_BACKEND_TENSOR",
+        ),
+        ("TENSOR_DIMENSIONS", CUDNN_TYPE_INT32, [1, 2], "cannot be set to these 2 of CUDNN_TYPE_INT32"),
+        ("TENSOR_UNIQUE_ID", CUDNN_TYPE_INT64, [1, 2], "cannot be set to these 2 of CUDNN_TYPE_INT64"),
+        ("TENSOR_UNIQUE_ID", CUDNN_TYPE_INT64, [0.5], "each element must be an int"),
+    ],
+)
+def test_a_wrong_attribute_is_named(attribute, c_type, values, words):
+    name = cudnnBackendAttributeName_t[f"CUDNN_ATTR_{attribute}"]
+    with pytest.raises(
+        cydnn.Error, match=f"cudnnBackendSetAttribute: CUDNN_ATTR_{attribute}:? {words}"
+    ):
+        cudnnBackendSetAttribute(attributes.blank("TENSOR"), name, c_type, len(values), values)
+
+
+def test_an_attribute_that_is_missing_or_used_at_the_wrong_time_is_named():
+    with pytest.raises(cydnn.BadParamError, match="has no CUDNN_ATTR_TENSOR_STRIDES and no"):
+        attributes.make("TENSOR", data_type=CUDNN_DATA_FLOAT, dimensions=[2, 3], unique_id=1)
+    with pytest.raises(cydnn.CudnnError, match="TENSOR_UNIQUE_ID is read before cudnnBackendFinalize"):
+        attributes.values(attributes.blank("TENSOR"), CUDNN_ATTR_TENSOR_UNIQUE_ID)
+    tensor = tensors.tensor(Layout.packed("float32", (2, 3, 4)), 1, 16)
+    with pytest.raises(cydnn.BadParamError, match="TENSOR_UNIQUE_ID is set after cudnnBackendFinalize"):
+        cudnnBackendSetAttribute(tensor, CUDNN_ATTR_TENSOR_UNIQUE_ID, CUDNN_TYPE_INT64, 1, 5)
+
+
+def test_a_kept_plan_on_the_reference_device_takes_no_engine(cpu_handle):
     with pytest.raises(cydnn.NotSupportedError, match="reference device"):
-        cudnnBackendSetAttribute(
-            graph, CUDNN_ATTR_OPERATIONGRAPH_HANDLE, CUDNN_TYPE_HANDLE, 1, cpu_handle
-        )
+        Case().run(cpu_handle, algo=cydnn.Engine(0))
 
 
 @pytest.mark.gpu

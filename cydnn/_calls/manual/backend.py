@@ -3,21 +3,29 @@
 from __future__ import annotations
 
 import ctypes
-from collections.abc import Sequence
-from contextlib import nullcontext
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager, nullcontext
 from itertools import islice
 from typing import TYPE_CHECKING, Any, SupportsInt
 
 import numpy as np
 
 from cydnn._calls import marshal
-from cydnn._calls.failures import not_supported
-from cydnn._calls.families.backend import BackendDescriptor, check_complete, check_elements, type_name
+from cydnn._calls.failures import as_refusal
+from cydnn._calls.families import backend_engines as engines
+from cydnn._calls.families.backend import (
+    BackendDescriptor,
+    check_complete,
+    check_elements,
+    check_settable,
+)
+from cydnn._calls.families.backend_records import Record, attribute_name, type_name
 from cydnn._calls.generated import backend as raw
 from cydnn._calls.generated import kinds
 from cydnn._calls.generated import types as t
 from cydnn._calls.handles import HandleBase
 from cydnn._calls.resources import Resource
+from cydnn._calls.variant_packs import cudnnBackendExecute as cudnnBackendExecute
 from cydnn.runtime.errors import ArgumentError, ArgumentTypeError, Error, RangeError
 from cydnn.runtime.launch import locate
 from cydnn.runtime.layouts import as_int
@@ -97,8 +105,6 @@ def _as_c(element: Any, attribute_type: int) -> Any:
     kind = kinds.Handle if attribute_type == t.CUDNN_TYPE_HANDLE else kinds.Backend
     if not isinstance(element, Resource) or element._kind is not kind:
         raise ArgumentTypeError(f"expected a {kind.title}, not {element!r:.80}")
-    if not element._address:
-        raise not_supported("the backend's engines are not supported on the reference device")
     return element._address
 
 
@@ -109,29 +115,73 @@ def _as_fraction(element: Any) -> tuple[int, ...]:
     return marshal.host_ints(element, 2, "the size of a fraction")
 
 
-def _array(elements: list[Any], attribute_type: int, room: int) -> Any:
-    item = ITEMS.get(attribute_type, "i")
+def _by_value(element: Any) -> Any:
+    """A NumPy array's address. Only the plan tells whether its tensor is passed by value."""
+    return element.ctypes.data if isinstance(element, np.ndarray) else element
+
+
+def _c_values(elements: list[Any], attribute_type: int) -> list[Any]:
     if attribute_type == t.CUDNN_TYPE_FRACTION:
-        data = marshal.pack(tuple(part for e in elements for part in _as_fraction(e)), "q")
+        return [_as_fraction(element) for element in elements]
+    return [_as_c(element, attribute_type) for element in elements]
+
+
+def _array(values: list[Any], attribute_type: int, room: int) -> Any:
+    if attribute_type == t.CUDNN_TYPE_FRACTION:
+        data = marshal.pack(tuple(part for fraction in values for part in fraction), "q")
     else:
-        data = marshal.pack(
-            tuple(_as_c(e, attribute_type) for e in elements), marshal.item_format(item)
-        )
+        data = marshal.pack(tuple(values), marshal.item_format(ITEMS.get(attribute_type, "i")))
     # With a wrong attribute type, cuDNN may take the items to be wider.
     return ctypes.create_string_buffer(data, 16 * room + 64)
+
+
+def _recorded(elements: list[Any], values: list[Any], attribute_type: int) -> list[Any]:
+    """An attribute's values as a `Record` has them."""
+    if attribute_type == t.CUDNN_TYPE_BACKEND_DESCRIPTOR:
+        return [element._record for element in elements]
+    if attribute_type == t.CUDNN_TYPE_FLOAT:
+        return [float(np.float32(value)) for value in values]
+    item = ITEMS.get(attribute_type)
+    is_enum = isinstance(item, type) and issubclass(item, marshal.CEnum)
+    return [marshal.as_member(item, value) for value in values] if is_enum else values
+
+
+def _is_emulated(thing: object) -> bool:
+    """Whether it is a handle of the reference device, or an open descriptor that leads to one."""
+    if isinstance(thing, HandleBase):
+        return not thing._address
+    return isinstance(thing, BackendDescriptor) and not thing.closed and thing._record.is_emulated
+
+
+def _named(error: Error, attribute: Any) -> Error:
+    """The error of a conversion, with the attribute's name in it."""
+    name = attribute_name(attribute) if isinstance(attribute, int) else None
+    return error._within(name) if name and name not in str(error) else error
+
+
+@contextmanager
+def _emulating(function: str, descriptor: BackendDescriptor, *, needs_blank: bool) -> Iterator[None]:
+    """Stand in for the C function, and refuse as it would."""
+    try:
+        if descriptor._record.is_final == needs_blank:
+            state = "is already" if needs_blank else "is not yet"
+            raise ArgumentError(f"the {descriptor._record} {state} finalised")
+        yield
+    except Error as error:
+        raise as_refusal(error)._within(function) from None
 
 
 def cudnnBackendCreateDescriptor(descriptorType: int) -> BackendDescriptor:
     """Make an empty backend descriptor of the given type."""
     descriptor = raw.cudnnBackendCreateDescriptor(descriptorType)
-    descriptor._type, descriptor._given = type_name(int(descriptorType)), set()
+    descriptor._start(Record(type_name(int(descriptorType))), is_blank=True)
     return descriptor
 
 
 def cudnnBackendInitialize(descriptor: BackendDescriptor) -> None:
     """Make a backend descriptor empty again."""
     raw.cudnnBackendInitialize(descriptor)
-    descriptor._given = set()
+    descriptor._start(Record(descriptor._record.kind), is_blank=True)
 
 
 def cudnnBackendSetAttribute(
@@ -143,19 +193,32 @@ def cudnnBackendSetAttribute(
 ) -> None:
     """Set an attribute to a sequence, or to one value. The descriptor keeps the objects alive."""
     try:
-        kind = as_int(attributeType, "attributeType")
+        attribute, kind = as_int(attributeName, "attributeName"), as_int(attributeType, "attributeType")
         elements = _elements(arrayOfElements, _count(elementCount, "elementCount"))
-        data = _array(elements, kind, len(elements))
-        check_elements(as_int(attributeName, "attributeName"), kind, elements, is_read=True)
+        is_data = (attribute, kind) == (t.CUDNN_ATTR_VARIANT_PACK_DATA_POINTERS, t.CUDNN_TYPE_VOID_PTR)
+        values = _c_values([*map(_by_value, elements)] if is_data else elements, kind)
+        data = _array(values, kind, len(values))
+        check_elements(attribute, kind, elements, is_read=True)
     except Error as error:
-        raise error._within("cudnnBackendSetAttribute") from None
-    raw.cudnnBackendSetAttribute(
-        descriptor, attributeName, attributeType, elementCount, ctypes.addressof(data)
-    )
-    if elements and descriptor._given is not None:
-        descriptor._given.add(int(attributeName))
-    if ITEMS.get(kind) == "Q":
-        descriptor._hold(marshal.as_member(t.cudnnBackendAttributeName_t, attributeName), elements)
+        raise _named(error, attributeName)._within("cudnnBackendSetAttribute") from None
+    holds_objects = ITEMS.get(kind) == "Q"
+    is_emulated = holds_objects and any(map(_is_emulated, elements))
+    is_open = isinstance(descriptor, BackendDescriptor) and not descriptor.closed
+    if is_open and (is_emulated or (_is_emulated(descriptor) and descriptor._record.is_final)):
+        with _emulating(
+            f"cudnnBackendSetAttribute: {attribute_name(attribute)}", descriptor, needs_blank=True
+        ):
+            check_settable(descriptor._record, attribute, kind, len(elements))
+        descriptor._record.is_emulated = True
+    else:
+        raw.cudnnBackendSetAttribute(
+            descriptor, attributeName, attributeType, elementCount, ctypes.addressof(data)
+        )
+    if key := descriptor._record.key_of(attribute):
+        descriptor._record.attributes[key] = _recorded(elements, values, kind)
+    descriptor._binding = None
+    if holds_objects:
+        descriptor._hold(marshal.as_member(t.cudnnBackendAttributeName_t, attribute), elements)
 
 
 def cudnnBackendGetAttribute(
@@ -170,29 +233,50 @@ def cudnnBackendGetAttribute(
     For descriptors, pass created ones in `arrayOfElements`, and those that were filled come back.
     """
     try:
-        kind = as_int(attributeType, "attributeType")
+        attribute, kind = as_int(attributeName, "attributeName"), as_int(attributeType, "attributeType")
         count = _count(requestedElementCount, "requestedElementCount")
         fills = kind == t.CUDNN_TYPE_BACKEND_DESCRIPTOR
         elements = _elements(arrayOfElements, count) if fills and count else []
-        data = _array(elements, kind, count)
-        check_elements(as_int(attributeName, "attributeName"), kind, elements, is_read=False)
+        data = _array(_c_values(elements, kind), kind, count)
+        check_elements(attribute, kind, elements, is_read=False)
     except Error as error:
-        raise error._within("cudnnBackendGetAttribute") from None
-    with _on_its_device(descriptor):
-        found = raw.cudnnBackendGetAttribute(
-            descriptor, attributeName, attributeType, count, ctypes.addressof(data) if count else 0
-        )
+        raise _named(error, attributeName)._within("cudnnBackendGetAttribute") from None
+    item = ITEMS.get(kind, "i")
+    is_emulated = isinstance(descriptor, BackendDescriptor) and _is_emulated(descriptor)
+    if is_emulated:
+        with _emulating("cudnnBackendGetAttribute", descriptor, needs_blank=False):
+            c_type = marshal.as_member(t.cudnnBackendAttributeType_t, kind)
+            values = engines.answer(descriptor._record, attribute, c_type)
+        found = len(values)
+    else:
+        with _on_its_device(descriptor):
+            found = raw.cudnnBackendGetAttribute(
+                descriptor, attributeName, attributeType, count, ctypes.addressof(data) if count else 0
+            )
     if not count:
         return found
     if fills:
-        for element in elements[:found]:
+        for index, element in enumerate(elements[:found]):
             element._hold("source", descriptor)
-            element._given = None
+            record = values[index] if is_emulated else _filled(element, descriptor, attribute, index)
+            element._start(record.as_filled(is_emulated), is_blank=False)
         return elements[:found]
-    item = ITEMS.get(kind, "i")
-    values = marshal.unpack(data.raw[: min(found, count) * marshal.item_size(item)], item)
+    if not is_emulated:
+        values = marshal.unpack(data.raw[: min(found, count) * marshal.item_size(item)], item)
     kept = (descriptor._kept or {}).get(attributeName) if item == "Q" else None
-    return kept[: len(values)] if kept else values
+    return (kept or values)[: min(len(values), count)]
+
+
+def _filled(
+    element: BackendDescriptor, source: BackendDescriptor, attribute: int, index: int
+) -> Record:
+    """What we know of a descriptor that cuDNN has filled: what was set, or else only its graph."""
+    known = source._record.all(source._record.key_of(attribute) or "")
+    if index < len(known) and isinstance(known[index], Record):
+        record: Record = known[index]
+        return record
+    graph = source._record.graph()
+    return Record(element._record.kind, operation_graph=[graph] if graph else [])
 
 
 def cudnnBackendFinalize(descriptor: BackendDescriptor) -> None:
@@ -202,9 +286,14 @@ def cudnnBackendFinalize(descriptor: BackendDescriptor) -> None:
             check_complete(descriptor)
     except Error as error:
         raise error._within("cudnnBackendFinalize") from None
-    with _on_its_device(descriptor):
-        raw.cudnnBackendFinalize(descriptor)
-    descriptor._given = None
+    if isinstance(descriptor, BackendDescriptor) and _is_emulated(descriptor):
+        if not descriptor._record.is_filled:
+            with _emulating("cudnnBackendFinalize", descriptor, needs_blank=True):
+                engines.finalize(descriptor._record)
+    else:
+        with _on_its_device(descriptor):
+            raw.cudnnBackendFinalize(descriptor)
+    descriptor._record.is_final, descriptor._is_blank = True, False
 
 
 def cudnnBackendPopulateCudaGraph(

@@ -1,4 +1,4 @@
-"""The names that cuDNN has dropped since version 7. Three work; the rest say what replaces them."""
+"""The names that cuDNN has dropped since version 7. Most work; the rest say what replaces them."""
 
 from __future__ import annotations
 
@@ -9,8 +9,10 @@ from typing import TYPE_CHECKING, Any, NoReturn, cast
 from cydnn._calls.failures import not_supported
 from cydnn._calls.families.common import check_member
 from cydnn._calls.families.convolve import BACKWARD_DATA, BACKWARD_FILTER, FORWARD, Direction
+from cydnn._calls.generated import cudnn as c
 from cydnn._calls.generated import types as t
 from cydnn._calls.marshal import CEnum
+from cydnn.capi.rnn7 import *  # noqa: F403
 from cydnn.runtime.errors import ArgumentTypeError, NotSupportedError, named
 from cydnn.runtime.layouts import as_int
 from cydnn.runtime.workspace import as_limit
@@ -108,29 +110,16 @@ def _first(direction: Direction, query: tuple[Any, ...], preference: int, given_
         raise not_supported(f"no algorithm takes this problem{within}")
 
 
-_SET_RNN, _GET_RNN = "cudnnSetRNNDescriptor_v8", "cudnnGetRNNDescriptor_v8"
+# cuDNN 9 joined each library's halves for inference and training.
+cudnnOpsInferVersionCheck = cudnnOpsTrainVersionCheck = c.cudnnOpsVersionCheck
+cudnnCnnInferVersionCheck = cudnnCnnTrainVersionCheck = c.cudnnCnnVersionCheck
+cudnnAdvInferVersionCheck = cudnnAdvTrainVersionCheck = c.cudnnAdvVersionCheck
+
 _RNN_SEARCH = "cydnn.RNNProblem.search"
 
 # For each replacement, the version that removed them, and the names without "cudnn".
 _REMOVED = [
-    (_SET_RNN, 8, "SetRNNDescriptor SetRNNDescriptor_v5"),
-    (_GET_RNN, 8, "GetRNNDescriptor"),
-    (_SET_RNN, 9, "SetRNNDescriptor_v6 SetRNNBiasMode SetRNNMatrixMathType SetRNNProjectionLayers"),
-    (_GET_RNN, 9, "GetRNNDescriptor_v6 GetRNNBiasMode GetRNNMatrixMathType GetRNNProjectionLayers"),
-    (f"the auxFlags of {_SET_RNN}", 9, "SetRNNPaddingMode RNNPaddingMode_t"),
-    (f"the auxFlags of {_GET_RNN}", 9, "GetRNNPaddingMode"),
-    (f"the algo of {_SET_RNN}", 9, "SetRNNAlgorithmDescriptor"),
-    ("cudnnRNNSetClip_v9", 9, "RNNSetClip"),
-    ("cudnnRNNGetClip_v9", 9, "RNNGetClip"),
-    ("cudnnRNNForward", 9, "RNNForwardInference RNNForwardInferenceEx"),
-    ("cudnnRNNForward", 9, "RNNForwardTraining RNNForwardTrainingEx"),
-    ("cudnnRNNBackwardData_v8", 9, "RNNBackwardData RNNBackwardDataEx"),
-    ("cudnnRNNBackwardWeights_v8", 9, "RNNBackwardWeights RNNBackwardWeightsEx"),
-    ("cudnnGetRNNTempSpaceSizes", 9, "GetRNNWorkspaceSize GetRNNTrainingReserveSize"),
-    ("cudnnGetRNNWeightSpaceSize", 9, "GetRNNParamsSize"),
-    ("cudnnGetRNNWeightParams", 9, "GetRNNLinLayerMatrixParams GetRNNLinLayerBiasParams"),
-    ("cudnnBuildRNNDynamic", 9, "CreatePersistentRNNPlan SetPersistentRNNPlan"),
-    ("cudnnBuildRNNDynamic", 9, "DestroyPersistentRNNPlan PersistentRNNPlan_t"),
+    ("the algo of cudnnSetRNNDescriptor_v8", 9, "SetRNNAlgorithmDescriptor"),
     (_RNN_SEARCH, 9, "FindRNNForwardInferenceAlgorithmEx GetRNNForwardInferenceAlgorithmMaxCount"),
     (_RNN_SEARCH, 9, "FindRNNForwardTrainingAlgorithmEx GetRNNForwardTrainingAlgorithmMaxCount"),
     (_RNN_SEARCH, 9, "FindRNNBackwardDataAlgorithmEx GetRNNBackwardDataAlgorithmMaxCount"),
@@ -142,9 +131,6 @@ _REMOVED = [
     ("cydnn.Candidate", 9, "AlgorithmPerformance_t CreateAlgorithmPerformance SetAlgorithmPerformance"),
     ("cydnn.Candidate", 9, "GetAlgorithmPerformance DestroyAlgorithmPerformance"),
     ("the attnMode of cudnnSetAttnDescriptor", 9, "AttnQueryMap_t"),
-    ("cudnnOpsVersionCheck", 9, "OpsInferVersionCheck OpsTrainVersionCheck"),
-    ("cudnnCnnVersionCheck", 9, "CnnInferVersionCheck CnnTrainVersionCheck"),
-    ("cudnnAdvVersionCheck", 9, "AdvInferVersionCheck AdvTrainVersionCheck"),
 ]
 REPLACEMENTS = {
     f"cudnn{name}": (new, version) for new, version, old in _REMOVED for name in old.split()

@@ -37,8 +37,15 @@ def test_an_unknown_preference_is_named(handle):
 
 
 def test_a_removed_call_names_its_replacement():
-    with pytest.raises(cydnn.NotSupportedError, match="removed in cuDNN 9; use cudnnRNNForward$"):
-        capi.cudnnRNNForwardTraining(None, seqLength=3)
+    with pytest.raises(cydnn.NotSupportedError, match="removed in cuDNN 9; use cydnn.RNNProblem"):
+        capi.cudnnFindRNNForwardTrainingAlgorithmEx(None, seqLength=3)
+
+
+@pytest.mark.parametrize("library", ["Ops", "Cnn", "Adv"])
+@pytest.mark.parametrize("half", ["Infer", "Train"])
+def test_each_half_of_a_library_has_the_version_check_of_the_whole(library, half):
+    whole = getattr(capi, f"cudnn{library}VersionCheck")
+    assert getattr(capi, f"cudnn{library}{half}VersionCheck") is whole
 
 
 def test_every_removed_name_is_gone_from_the_headers_and_its_replacement_exists():

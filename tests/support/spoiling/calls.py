@@ -25,6 +25,10 @@ def _table_of(name):
         return ENTRIES[name].family
     if name in capi.removed.REPLACEMENTS:
         return "removed"
+    if ".rnn7." in getattr(capi, name).__module__:
+        return "rnn7"
+    if name.endswith("VersionCheck"):
+        return "library"
     return {"removed": "convolve", "cudnn": "library", "cuda": "cuda"}.get(
         getattr(capi, name).__module__.rpartition(".")[2]
     )
@@ -178,5 +182,7 @@ class Call:
     @cached_property
     def changes_its_arguments(self):
         """Whether it may do so even when the library refuses."""
+        if TABLE_OF[self.name] == "rnn7":
+            return any(word in self.name for word in ("Set", "Destroy", "LinLayer", "BackwardData"))
         entry = ENTRIES.get(self.name)
         return not entry or any(form.mode in ("Set", "Update", "Destroy") for form in entry.inputs)

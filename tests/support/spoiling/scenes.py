@@ -21,7 +21,7 @@ from cydnn._calls.options import as_data_type
 from cydnn.capi import *
 from cydnn.runtime import driver
 from cydnn.runtime.layouts import Layout
-from support import fusions, newer, plans
+from support import fusions, newer, plans, rnn7
 from support.convolutions import Case
 
 SCENES = {}
@@ -477,6 +477,12 @@ def cuda(name, kind):
         **{"stream": cydnn.Stream, "event start end": event, "device flags value": 0},
         **{"n rows cols elemSize lda": 4, "incx": 1, "incy": 2, "ldb": 6},
     }
+
+
+@scene("rnn7")
+def old_rnn(name):
+    algo = CUDNN_RNN_ALGO_PERSIST_DYNAMIC if "Plan" in name else CUDNN_RNN_ALGO_STANDARD
+    return rnn7.arguments_for(name, shared_handle(), algo)
 
 
 @scene("removed")

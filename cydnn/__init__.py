@@ -11,13 +11,14 @@ from typing import TYPE_CHECKING
 __version__ = "0.1.0"
 _SUBPACKAGES = (
     *("blas", "capi", "functional", "graph", "ops", "reference", "typing"),
-    *("collective", "detection", "devices", "image", "solver", "sparse"),
+    *("collective", "compat", "detection", "devices", "image", "solver", "sparse"),
 )
 
 if TYPE_CHECKING:
     from cydnn import blas as blas
     from cydnn import capi as capi
     from cydnn import collective as collective
+    from cydnn import compat as compat
     from cydnn import detection as detection
     from cydnn import devices as devices
     from cydnn import functional as functional

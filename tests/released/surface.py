@@ -24,6 +24,7 @@ from cydnn import cli
 from support import ROOT
 
 MODULES = ["cydnn", *(f"cydnn.{name}" for name in cydnn._SUBPACKAGES if name != "reference")]
+MODULES.append("cydnn.compat.cupyx_cudnn")
 LISTINGS, PAGES = Path(__file__).with_name("signatures"), ROOT / "docs" / "reference"
 COMMON = {".close", ".closed", ".contents", ".from_handle", ".is_set", ".ptr"}  # see reference.md
 FOREIGN = {*dir(tuple), *dir(list), *dir(OSError), *dir(enum.IntEnum), *dir(int)}

@@ -109,7 +109,8 @@ cdef class HandleBase(Resource):
     def stream(self, stream: StreamLike | None) -> None:
         cdef Stream queue = to_stream(stream, self.device)
         with self._locked():
-            if self.queue._recording is not None and queue is not self.queue:
+            graph = self.queue._recording
+            if graph is not None and graph._holds_its_handle and queue is not self.queue:
                 raise StateError("the handle's stream cannot change inside its capture()")
             self._move(queue)
             self._given_stream = None if isinstance(stream, int) else stream

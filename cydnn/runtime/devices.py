@@ -124,3 +124,9 @@ def properties(ordinal: int) -> Properties:
         driver.call(None, "cuDeviceTotalMem", ordinal),
         attribute("L2_CACHE_SIZE"),
     )
+
+
+def host_memory() -> tuple[int, int]:
+    """The free and the total bytes of the host, which are the reference device's."""
+    page = os.sysconf("SC_PAGE_SIZE")
+    return page * os.sysconf("SC_AVPHYS_PAGES"), page * os.sysconf("SC_PHYS_PAGES")

@@ -57,6 +57,11 @@ cdef bint ended() noexcept nogil:
     return forked or exiting
 
 
+def has_ended() -> bool:
+    """Whether destructors must do nothing: in the child of a fork, or at exit."""
+    return ended()
+
+
 def start() -> Any:
     """Start CUDA if need be, and return `cuda.bindings.driver`."""
     global bindings

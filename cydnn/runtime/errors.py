@@ -109,6 +109,10 @@ class CublasError(_StatusError):
     """cuBLAS returned a failing status. `status` is its `cublasStatus_t`."""
 
 
+class CurandError(_StatusError):
+    """cuRAND returned a failing status. `status` is its `curandStatus_t`."""
+
+
 class CusparseError(_StatusError):
     """cuSPARSE returned a failing status. `status` is its `cusparseStatus_t`."""
 

@@ -57,7 +57,11 @@ KNOWN = {
         errors.NcclError,
         last_error="ncclGetLastError",
     ),
+    "curand": Known(
+        "cuRAND", _extra("curand", "nvidia-curand", "nvidia-curand-cu12"), errors.CurandError
+    ),
     "nvrtc": Known("NVRTC"),
+    "cudart": Known("The CUDA runtime"),
     "cuda": Known("NVIDIA's driver", ""),
 }
 

@@ -23,6 +23,9 @@ cdef enum:
     NON_BLOCKING = 1
     NO_TIMING = 2
     NOT_READY = 600
+    # A stream of the reference device has this address while it is captured, and else none. So a
+    # launch finds out about its capture as it does on a GPU.
+    PRETENDED = 3
 
 # One object for each CUDA stream, so that "the same stream" is a pointer comparison.
 cdef object known = weakref.WeakValueDictionary()
@@ -36,11 +39,13 @@ cdef set captured = set()
 cdef bint in_capture(void* stream) noexcept:
     """Whether work put on a stream now would enter, or spoil, a graph capture."""
     cdef int status = 0
-    return api.cuStreamIsCapturing(stream, &status) != 0 or status != 0
+    return <size_t> stream == PRETENDED or api.cuStreamIsCapturing(stream, &status) != 0 or status != 0
 
 
 cdef int note_capture(Stream stream) except -1:
-    if weakref.ref(stream) not in captured:
+    if stream._ordinal == CPU:
+        stream._recording._begins_work()
+    elif weakref.ref(stream) not in captured:
         any_capture()
         captured.add(weakref.ref(stream))
     return 0
@@ -64,7 +69,7 @@ cdef class Stream:
     """
 
     _ordinal: int  # the GPU's number, or `devices.CPU`
-    _recording: CudaGraph | None  # the graph that `Handle.capture` is recording on it
+    _recording: CudaGraph | None  # the graph of ours that is being captured on it
 
     def __init__(self, device: DeviceLike | None = None, *, priority: int = 0,
                  blocking: bool = False) -> None:
@@ -79,7 +84,7 @@ cdef class Stream:
 
     def __dealloc__(self):
         destroy(self._ordinal, api.cuEventDestroy_v2, self._event)
-        if self._owned:
+        if self._owned and self._ordinal != CPU:
             destroy(self._ordinal, api.cuStreamDestroy_v2, self.raw)
 
     @staticmethod
@@ -92,7 +97,7 @@ cdef class Stream:
     @property
     def ptr(self) -> int:
         """The `cudaStream_t`."""
-        return <size_t> self.raw
+        return 0 if self._ordinal == CPU else <size_t> self.raw
 
     @property
     def device(self) -> int | str:
@@ -102,20 +107,20 @@ cdef class Stream:
     @property
     def is_capturing(self) -> bool:
         """Whether work is now being recorded into a graph instead of run."""
-        return bool(self.capturing())
+        return self._recording is not None or bool(self.capturing())
 
     def __cuda_stream__(self) -> tuple[int, int]:
-        return 0, <size_t> self.raw
+        return 0, self.ptr
 
     def __repr__(self) -> str:
         return f"<Stream {self.ptr:#x} on {devices.describe(self._ordinal)}>"
 
     def synchronize(self) -> None:
         """Wait until all work on the stream is done."""
+        if self.is_capturing:
+            raise StateError("cannot wait for a stream while a graph is being captured on it")
         if self._ordinal == CPU:
             return
-        if self.capturing():
-            raise StateError("cannot wait for a stream while a graph is being captured on it")
         driver.call(self._ordinal, "cuStreamSynchronize", self.ptr)
         release_finished()
         faults.check(self._ordinal)
@@ -146,9 +151,18 @@ cdef class Stream:
     def __exit__(self, *exception: object) -> None:
         self.close()
 
+    def _record_into(self, graph: CudaGraph | None) -> None:
+        """Note the graph that is being captured on the stream, or that there is none any more."""
+        self._recording = graph
+        if self._ordinal == CPU:
+            self.raw = NULL if graph is None else <void*> PRETENDED
+        elif graph is not None:
+            note_capture(self)
+
     cdef int capturing(self) except -1:
+        """Whether the driver is capturing it."""
         cdef int status = 0
-        if self.raw == NULL:
+        if self.raw == NULL or self._ordinal == CPU:
             return 0
         cdef bint pushed = enter(self._ordinal)
         cdef int result = api.cuStreamIsCapturing(self.raw, &status)
@@ -207,7 +221,7 @@ cdef Stream default_stream(int device):
 
 cdef Stream wrap(void* raw, int device, object owner):
     cdef Stream stream = Stream.__new__(Stream)
-    stream.raw = raw
+    stream.raw = NULL if device == CPU else raw
     stream._ordinal = device
     stream._owner = <size_t> raw if owner is None else owner
     return stream
@@ -260,7 +274,7 @@ cdef Stream to_stream(object stream, object device):
                 getattr(stream, "device_index", None) if device is None else device)
         else:
             ordinal = driver.device_of_stream(address)
-        result = stream_at(<void*> <size_t> (0 if ordinal == CPU else address), ordinal, stream)
+        result = stream_at(<void*> <size_t> address, ordinal, stream)
     if result._closed:
         raise StateError("the stream is closed")
     if device is not None and devices.resolve(device) != result._ordinal:

@@ -70,7 +70,7 @@ def docstring(function: Function) -> str:
 
 def _function(f: Function, is_first: bool) -> list[str]:
     """The variants of an entry share one body, which comes with the first."""
-    names = "".join(f"{p.name}{'=None' * (p.mode == 'Answer')}, " for p in f.inputs)
+    names = "".join(f"{p.name}{'=None' * f.may_leave_out(p)}, " for p in f.inputs)
     slots = "".join(f"{_unpacked(f, p)}, " for p in f.inputs)
     signature = ", ".join(_c_type(p) for p in f.parameters)
     keeps = tuple((f[p.holder].position, p.position) for p in f.inputs if p.holder)

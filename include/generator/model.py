@@ -21,13 +21,16 @@ NUMBERS: dict[str, tuple[str, str, str]] = {
     "char": ("char", "-128, 127", "b"),
     "pointer": ("void*", "0, ULLONG_MAX", "Q"),
 }
-# Each library's status type. The public ones are compiled, and the others are called through ctypes.
+# Each library's status type. The `PUBLIC` ones are compiled into `cydnn.capi` as they stand. The others
+# are called through ctypes, by code that checks their arrays.
 LIBRARIES = {
     "cudnn": "cudnnStatus_t",
     "cublas": "cublasStatus_t",
     "cusparse": "cusparseStatus_t",
     "cusolver": "cusolverStatus_t",
     "nccl": "ncclResult_t",
+    "curand": "curandStatus_t",
+    "cudart": "cudaError_t",
 }
 PUBLIC = "cudnn", "cublas"
 
@@ -43,6 +46,7 @@ class Type:
     fields: dict[str, tuple[Type, int | None]] = field(default_factory=dict)
     buffers: dict[str, ast.expr] = field(default_factory=dict)  # the fields that point to the device
     usable: tuple[int, ...] = ()  # of an enum, the only values that calls take
+    base: str = "CEnum"  # of an enum, the class that it derives from
     library: str = ""
     family: str = ""
     cls: str = ""
@@ -145,6 +149,10 @@ class Function:
     def result_type(self) -> str | None:
         """The name of the named tuple that holds several outputs."""
         return f"{self.name}Result" if len(self.outputs + self.answers) > 1 else None
+
+    def may_leave_out(self, parameter: Parameter) -> bool:
+        """Whether an input is None by default: an answer that only answers follow."""
+        return all(p.mode == "Answer" for p in self.inputs[self.inputs.index(parameter) :])
 
     def named(self, node: ast.expr | None) -> Parameter | None:
         """The parameter that an expression is the bare name of."""

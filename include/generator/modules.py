@@ -55,7 +55,7 @@ def _returned(p: Parameter) -> str:
 
 def _accepted(f: Function, p: Parameter) -> str:
     if p.mode == "Answer":
-        return "Buffer | None = None"
+        return "Buffer | None = None" if f.may_leave_out(p) else "Buffer | None"
     if p.role == "buffer":
         if p.count:
             return "Sequence[Buffer] | Buffer"
@@ -69,7 +69,7 @@ def enums(api: Api) -> list[str]:
     """Each enum's class, and its members under their own names."""
     lines = []
     for enum in api.of_sort("enum"):
-        lines.append(f"class {enum.c_name}(CEnum):")
+        lines.append(f"class {enum.c_name}({enum.base}):")
         lines += [f"    {name} = {value}" for name, value in enum.members.items()]
     return lines + [f"{name} = {enum.c_name}.{name}" for name, enum in api.members().items()]
 
@@ -171,6 +171,17 @@ class _Arguments(ast.NodeTransformer):
         return node
 
 
+def _deferred(f: Function, body: str, taken: dict[str, int]) -> str:
+    """An emulation, which a capture of its stream records. This adds the stream's source to `taken`."""
+    place = next((p for p in f.inputs if p.role in ("handle", "stream")), None)
+    if place is None:
+        return body
+    taken[f"{place.name}_object"] = ~place.position
+    uses_memory = "Execute" in f.name or any(p.role in ("buffer", "moded") for p in f.slots)
+    changes_the_host = f.outputs or any(p.mode in ("Set", "Update") for p in f.inputs)
+    return f"deferred({place.name}_object, {uses_memory and not changes_the_host}, lambda: ({body}))"
+
+
 def hooks(api: Api, family: str, functions: list[Function]) -> str:
     """A family's expressions, each as a function and the positions of the arguments it takes."""
     free: set[str] = set()
@@ -179,12 +190,18 @@ def hooks(api: Api, family: str, functions: list[Function]) -> str:
         for name, expressions in function.hooks.items():
             finder = _Arguments(function)
             body = ", ".join(ast.unparse(finder.visit(copy.deepcopy(e))) for e in expressions)
+            if name == "emulate":
+                body = _deferred(function, body, finder.taken)
             hook = f"lambda {', '.join(finder.taken)}: ({body})"
             lines.append(f"    {function.name, name}: ({hook}, {tuple(finder.taken.values())}),")
             free |= finder.free
     constants = free & {*api.members(), *api.constants, *(t.c_name for t in api.of_sort("struct"))}
     rules = "blas" if family.startswith("blas_") else family
-    sources = {"generated.types": constants, f"families.{rules}": free - constants}
+    sources = {
+        "deferred": {"deferred"},
+        "generated.types": constants,
+        f"families.{rules}": free - constants,
+    }
     imports = [
         f"from cydnn._calls.{source} import {', '.join(sorted(names))}"
         for source, names in sources.items()

@@ -17,12 +17,14 @@ from typing import Any
 from cydnn._calls.companion import Opaque
 from cydnn._calls.marshal import CEnum, host_ints, pack, unpack
 from cydnn._calls.private import CFunction
+from cydnn._calls.statuses import RuntimeStatus
 """
 
 
 def module(library: str, api: Api) -> str:
     """One library's enums and functions."""
-    lines = [_HEAD, *enums(api)]
+    constants = [*(enum.c_name for enum in api.of_sort("enum")), *api.members()]
+    lines = [_HEAD, f"__all__ = {constants}", *enums(api)]
     for function in api.functions:
         lines += ["", *_function(api, function, LIBRARIES[library])]
     return "\n".join(lines) + "\n"

@@ -74,9 +74,9 @@ def _declare(api: Api, path: Path, name: str, value: ast.expr) -> None:
             number = int(given or number)
             declared.members[args[1] + member] = number
             number += 1
-        for item in value.keywords:
-            words = {"usable": ast.literal_eval(item.value)}[str(item.arg)].split()
-            declared.usable = tuple(declared.members[args[1] + word] for word in words)
+        options = {str(item.arg): ast.literal_eval(item.value) for item in value.keywords}
+        usable = tuple(declared.members[args[1] + word] for word in options.pop("usable", "").split())
+        api.types[name] = replace(declared, usable=usable, **options)
     elif sort == "struct":
         for item in value.keywords:
             node, count = item.value, None

@@ -32,7 +32,7 @@ def test_prototype_is_the_headers(function):
         return
     returns, parameters = headers.functions(function.library)[function.name + function.suffix]
     assert RETURNS.get(function.returns, LIBRARIES[function.library]) == returns
-    assert [p.name for p in function.parameters] == [name for _, name in parameters]
+    assert [p.name.rstrip("_") for p in function.parameters] == [name for _, name in parameters]
     pairs = zip(function.parameters, parameters, strict=True)
     assert [(p.c_type, c_type) for p, (c_type, _) in pairs if not agrees(p.c_type, c_type)] == []
 

@@ -17,6 +17,8 @@ FILES = {
     "cusparse": ["cusparse.h"],
     "cusolver": ["cusolverDn.h", "cusolver_common.h"],
     "nccl": ["nccl.h"],
+    "curand": ["curand.h"],
+    "cudart": ["driver_types.h", "cuda_runtime_api.h"],
 }
 
 
@@ -74,7 +76,10 @@ def functions(library="cudnn"):
 def enums(library="cudnn"):
     """For each enum, the value of each member."""
     found, known = {}, {}
-    for body, name in re.findall(r"typedef\s+enum\s*\w*\s*\{(.*?)\}\s*(\w+)", text(library), re.S):
+    declared = re.findall(r"typedef\s+enum\s*\w*\s*\{(.*?)\}\s*(\w+)", text(library), re.S)
+    tagged = re.findall(r"^enum\s+(?:__\w+\s+)?(\w+)\s*\{(.*?)\}", text(library), re.S | re.M)
+    declared += [(body, tag + end) for tag, body in tagged for end in ("", "_t") if library != "cudnn"]
+    for body, name in declared:
         members, value = found.setdefault(name, {}), -1
         for item in filter(str.strip, re.sub(r"#.*", "", body).split(",")):
             member, _, given = map(str.strip, item.partition("="))

@@ -2,13 +2,37 @@
 
 from __future__ import annotations
 
+import weakref
+from typing import NamedTuple
+
 from cydnn.capi.cuda._arguments import c_function, count_of, of_type, stream_for
+from cydnn.runtime import devices, driver, graphs
+from cydnn.runtime.errors import CudaError, StateError
 from cydnn.runtime.streams import Event, Stream
 from cydnn.typing import StreamLike
 
 cudaStreamDefault, cudaStreamNonBlocking = 0, 1
 cudaEventDefault, cudaEventBlockingSync, cudaEventDisableTiming = 0, 1, 2
+cudaEventRecordDefault = cudaEventWaitDefault = 0
+cudaStreamLegacy, cudaStreamPerThread = 1, 2
 cudaStream_t, cudaEvent_t = Stream, Event
+
+_NOT_READY = 600
+# The reference device has no driver to ask for the flags of the streams that were made here.
+_flags: weakref.WeakKeyDictionary[Stream, int] = weakref.WeakKeyDictionary()
+
+
+class cudaDeviceGetStreamPriorityRangeResult(NamedTuple):
+    leastPriority: int
+    greatestPriority: int
+
+
+def _new_stream(flags: int, priority: int) -> Stream:
+    flags = count_of(flags, "flags", most=1)
+    priority = count_of(priority, "priority", -(1 << 31), (1 << 31) - 1)
+    stream = Stream(priority=priority, blocking=flags == cudaStreamDefault)
+    _flags[stream] = flags
+    return stream
 
 
 def cudaStreamCreate() -> Stream:
@@ -19,7 +43,55 @@ def cudaStreamCreate() -> Stream:
 @c_function
 def cudaStreamCreateWithFlags(flags: int) -> Stream:
     """A stream; with `cudaStreamNonBlocking`, one that does not wait for the default stream."""
-    return Stream(blocking=count_of(flags, "flags", most=1) == cudaStreamDefault)
+    return _new_stream(flags, 0)
+
+
+@c_function
+def cudaStreamCreateWithPriority(flags: int, priority: int) -> Stream:
+    """`cudaStreamCreateWithFlags(flags)`. A lower `priority` runs first; it is clamped to the range."""
+    return _new_stream(flags, priority)
+
+
+@c_function
+def cudaDeviceGetStreamPriorityRange() -> cudaDeviceGetStreamPriorityRangeResult:
+    """The priorities of the default device. On the reference device both are 0."""
+    ordinal = devices.resolve(None)
+    ends = (0, 0) if ordinal == devices.CPU else driver.call(ordinal, "cuCtxGetStreamPriorityRange")
+    return cudaDeviceGetStreamPriorityRangeResult(*ends)
+
+
+@c_function
+def cudaStreamGetPriority(hStream: StreamLike | None) -> int:
+    """The priority of the stream `hStream`."""
+    stream = stream_for(hStream)
+    if stream._ordinal == devices.CPU:
+        return 0
+    return int(driver.call(stream._ordinal, "cuStreamGetPriority", stream.ptr))
+
+
+@c_function
+def cudaStreamGetFlags(hStream: StreamLike | None) -> int:
+    """`cudaStreamDefault` if `hStream` takes turns with the default stream, else `…NonBlocking`."""
+    stream = stream_for(hStream)
+    if stream._ordinal == devices.CPU:
+        return _flags.get(stream, cudaStreamDefault)
+    return int(driver.call(stream._ordinal, "cuStreamGetFlags", stream.ptr))
+
+
+@c_function
+def cudaStreamQuery(stream: StreamLike | None) -> bool:
+    """Whether all work on `stream` is done. True equals `cudaSuccess`."""
+    queue = stream_for(stream)
+    if queue.is_capturing:
+        raise StateError("cannot query a stream while a graph is being captured on it")
+    try:
+        if queue._ordinal != devices.CPU:
+            driver.call(queue._ordinal, "cuStreamQuery", queue.ptr)
+    except CudaError as error:
+        if error.status != _NOT_READY:
+            raise
+        return False
+    return True
 
 
 @c_function
@@ -38,7 +110,9 @@ def cudaStreamSynchronize(stream: StreamLike | None) -> None:
 def cudaStreamWaitEvent(stream: StreamLike | None, event: Event, flags: int = 0) -> None:
     """Make later work on a stream wait for an event."""
     count_of(flags, "flags", most=0)
-    stream_for(stream).wait(of_type(event, Event, "event"))
+    queue = stream_for(stream)
+    queue.wait(of_type(event, Event, "event"))
+    graphs.note_wait(queue, event)
 
 
 def cudaEventCreate() -> Event:
@@ -62,11 +136,20 @@ def cudaEventDestroy(event: Event) -> None:
 def cudaEventRecord(event: Event, stream: StreamLike | None = None) -> None:
     """Place an event after all that is now on a stream."""
     of_type(event, Event, "event").record(stream)
+    if graphs.open_captures:
+        graphs.note_record(Stream.from_handle(stream, event.device), event)
+
+
+@c_function
+def cudaEventRecordWithFlags(event: Event, stream: StreamLike | None = None, flags: int = 0) -> None:
+    """`cudaEventRecord(event, stream)`. `flags` is `cudaEventRecordDefault`."""
+    count_of(flags, "flags", most=0)
+    cudaEventRecord(event, stream)
 
 
 @c_function
 def cudaEventQuery(event: Event) -> bool:
-    """Whether the work before an event is done. C tells that by its status."""
+    """Whether the work before an event is done. True equals `cudaSuccess`."""
     return of_type(event, Event, "event").done
 
 

@@ -29,9 +29,8 @@ def _table_of(name):
         return "rnn7"
     if name.endswith("VersionCheck"):
         return "library"
-    return {"removed": "convolve", "cudnn": "library", "cuda": "cuda"}.get(
-        getattr(capi, name).__module__.rpartition(".")[2]
-    )
+    module = getattr(capi, name).__module__.split(".")[2]
+    return {"removed": "convolve", "cudnn": "library", "elsewhere": "removed"}.get(module, module)
 
 
 def _is_function(name):

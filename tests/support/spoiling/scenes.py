@@ -19,7 +19,7 @@ from cydnn._backend import attributes, tensors
 from cydnn._calls.generated import kinds
 from cydnn._calls.options import as_data_type
 from cydnn.capi import *
-from cydnn.runtime import driver
+from cydnn.runtime import driver, graphs
 from cydnn.runtime.layouts import Layout
 from support import fusions, newer, plans, rnn7
 from support.convolutions import Case
@@ -402,7 +402,7 @@ def blas_handle(name):
     return {"handle": cublasCreate, "streamId": cydnn.Stream, "workspaceSizeInBytes": 1 << 14}
 
 
-@scene("blas_vectors blas_matrix_vector blas_matrices blas_gemm", (0,), (1,))
+@scene("blas_vectors blas_vectors_ex blas_matrix_vector blas_matrices blas_gemm", (0,), (1,))
 def blas(name, other):
     """The other variant is transposed, upper, from the right, and in device pointer mode."""
     values = {
@@ -471,11 +471,51 @@ def cuda(name, kind):
         cudaEventRecord(made)
         return made
 
+    def capturing():
+        stream = cudaStreamCreate()
+        cudaStreamBeginCapture(stream, cudaStreamCaptureModeGlobal)
+        return stream
+
+    def graph():
+        return cudaStreamEndCapture(capturing())
+
+    def registered():
+        array = np.zeros(64, np.float32)
+        cudaHostRegister(array, 256, 0)
+        return array
+
+    for stream in list(graphs.open_captures):  # of an earlier call
+        cudaStreamEndCapture(stream)
+    values = {
+        **{"hStream": cydnn.Stream, "error attr": 1, "limit mode priority bufferSize peerDevice": 0},
+        **{"len": 16, "dtype pLogBuffer": None, "pHost": lambda: cudaMallocHost(64)},
+        **{"dpitch spitch pitch": 16, "width height": 12, "graph hGraph": graph},
+        "graphExec hGraphExec": lambda: cudaGraphInstantiate(graph()),
+    }
+    special = {
+        "cudaStreamEndCapture": {"stream": capturing},
+        "cudaHostRegister": {"ptr": memory(False)},
+        "cudaHostUnregister": {"ptr": registered},
+        "cudaDeviceSetLimit": {"value": 1024},
+    }
     return {
+        **values,
         **{"dst y B devicePtr": memory(kind & 1), "src x A": memory(kind & 2), "kind": kind},
         **{"devPtr": memory(True), "ptr": lambda: cudaMallocHost(64), "size count": 256},
         **{"stream": cydnn.Stream, "event start end": event, "device flags value": 0},
         **{"n rows cols elemSize lda": 4, "incx": 1, "incy": 2, "ldb": 6},
+        **special.get(name, {}),
+    }
+
+
+@scene("curand")
+def curand(name):
+    is_quasi = "LongLong" in name or "Quasi" in name
+    kind = CURAND_RNG_QUASI_SOBOL64 if is_quasi else CURAND_RNG_PSEUDO_PHILOX4_32_10
+    return {
+        **{"generator": lambda: curandCreateGenerator(kind), "rng_type": kind, "stream": cydnn.Stream},
+        **{"outputPtr": lambda: cudaMalloc(256), "n num seed offset num_dimensions": 4},
+        **{"mean stddev lambda_": 0.5, "order": CURAND_ORDERING_PSEUDO_DEFAULT, "type": MAJOR_VERSION},
     }
 
 

@@ -67,13 +67,13 @@ def _check_sizes(*sizes: int) -> None:
 
 
 @_remembered
-def numbers(kind: str, *count: int) -> Layout:
+def numbers(kind: str | int, *count: int) -> Layout:
     """One scalar, or a few."""
     return Layout.packed(_dtype(kind), count)
 
 
 @_remembered
-def vector(kind: str, n: int, inc: int) -> Layout:
+def vector(kind: str | int, n: int, inc: int) -> Layout:
     """A vector of level 1, where a negative n is none, and an increment of 0 repeats one element."""
     return Layout(_dtype(kind), (max(n, 0),), (inc,))
 
@@ -191,6 +191,24 @@ def check_types(a: int, b: int, c: int, compute_type: int) -> None:
             f"{member!r} multiplies {taken}; not {_NAMES[a]} by {_NAMES[b]} into {_NAMES[c]}",
             t.CUBLAS_STATUS_NOT_SUPPORTED,
         )
+
+
+def check_vector_types(x: int, *alike: int, wide: Sequence[int] = ()) -> None:
+    """Refuse the types that the `Ex` routines of level 1 have no kernel for.
+
+    `alike` must be the type of x, and `wide` the type that sums of x are made in.
+    """
+    names = [repr(as_member(t.cudaDataType, kind)) for kind in (x, *alike)]
+    sums = t.CUDA_R_64F if x == t.CUDA_R_64F else t.CUDA_R_32F
+    if "float" not in _NAMES.get(x, ""):
+        cause = f"x is {names[0]}, and must be of a float type"
+    elif any(kind != x for kind in alike):
+        cause = f"the vectors and their results must be of one type, not {' and '.join(names)}"
+    elif any(kind != sums for kind in wide):
+        cause = f"for {names[0]}, the execution type and that of any alpha must be {sums!r}"
+    else:
+        return
+    raise CublasError(cause, t.CUBLAS_STATUS_NOT_SUPPORTED)
 
 
 def check_math_mode(mode: int) -> None:

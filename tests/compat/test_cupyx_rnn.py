@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 
 import cydnn
-from cydnn import ops
+from cydnn import capi, ops
 from cydnn.compat import cupyx_cudnn as cudnn
 
 SIZE, HIDDEN, LAYERS, LENGTHS, BATCHES = 5, 3, 2, [1, 4, 2, 4], [4, 3, 2, 2]
@@ -33,6 +33,11 @@ def parts(xp, module, gates, network, w):
     )
     x_desc = cudnn.create_tensor_nd_descriptor(xp.poisoned((1, SIZE, 1)))
     w_desc = cudnn.create_filter_descriptor(w)
+    descriptors = rnn_desc.value, x_desc.value
+    assert (
+        capi.cudnnGetRNNParamsSize(cudnn.get_handle(), *descriptors, cudnn.CUDNN_DATA_DOUBLE)
+        == w.nbytes
+    )
     ends = [f"l{n}{way}" for n in range(LAYERS) for way in ("", "_reverse")[: 1 + module.bidirectional]]
     for (layer, end), kind, index in itertools.product(enumerate(ends), PARTS, range(2 * gates)):
         source, gate = divmod(index, gates)

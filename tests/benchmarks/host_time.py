@@ -25,7 +25,7 @@ from harness import heading, report, take_turns
 import cydnn
 from cydnn import capi, functional
 from cydnn.runtime import libraries
-from support import headers
+from support import backend, headers
 
 CALLS, ROUNDS = 100, 300  # too few calls to fill the launch queue, which would time the GPU
 
@@ -58,6 +58,22 @@ def from_python(statement, **names):
 
 def gap(times, ours, theirs):
     return 1e6 * statistics.median(a - b for a, b in zip(times[ours], times[theirs], strict=True))
+
+
+def kept_packs(peer, handle):
+    """`cudnnBackendExecute` on a convolution, and on causal attention, whose graph is large."""
+    heading("A kept variant pack")
+    for label, (plan, arrays) in backend.sample_plans(handle).items():
+        pack = backend.pack_of(plan, arrays)
+        addresses = handle._address, plan._address, pack._address
+        ours = from_python(
+            "f(h, plan, pack)", f=capi.cudnnBackendExecute, h=handle, plan=plan, pack=pack
+        )
+        both = {"C": lambda addresses=addresses: peer.execute(CALLS, *addresses) / CALLS, "capi": ours}
+        median = {name: statistics.median(times) for name, times in take_turns(both, ROUNDS).items()}
+        for name, seconds in median.items():
+            report(f"{label}, {name}", 1e6 * seconds, unit="µs")
+        report(f"capi over C: {label}", median["capi"] / median["C"], 1.3)
 
 
 def main():
@@ -93,15 +109,24 @@ def main():
             f"{label}, {n}": from_python(statement, **names, **more, **a) for n, a in arrays.items()
         }
 
+    def with_plans(timer):
+        def timed():
+            capi.use_plans()
+            seconds = timer()
+            capi.use_plans(False)
+            return seconds
+
+        return timed
+
+    ported = from_python(forward, f=capi.cudnnConvolutionForward, **names, **scratch, **ours)
     times = {}
     for group in (
         without_cydnn("bias gradient", peer.backward_bias, c_handle, yd, y, bd, b)
         | each_library("bias gradient", bias, f=capi.cudnnConvolutionBackwardBias),
         {
             **without_cydnn("legacy forward", peer.forward, c_handle, *c_arguments),
-            "legacy forward, DeviceArray": from_python(
-                forward, f=capi.cudnnConvolutionForward, **names, **scratch, **ours
-            ),
+            "legacy forward, DeviceArray": ported,
+            "legacy forward with use_plans, DeviceArray": with_plans(ported),
             "torch.conv2d": from_python("f(x, w, None, 1, 1)", f=torch.conv2d, **arrays["PyTorch"]),
             "Plan, DeviceArray": from_python("plan(x, w, y)", plan=plan, **ours),
             **each_library("conv.forward", kept),
@@ -129,6 +154,7 @@ def main():
     report("functional.conv over torch.conv2d", ratio, 0.8)
     ratio = median["functional.conv with handle=, PyTorch"] / median["torch.conv2d"]
     report("functional.conv with handle=, PyTorch, over torch.conv2d", ratio, 0.7)
+    kept_packs(peer, handle)
 
 
 if __name__ == "__main__":

@@ -20,6 +20,8 @@ static cudnnStatus_t forward(void* const* a) {
                                    (size_t)a[8], &zero, a[9], a[10]);
 }
 
+static cudnnStatus_t execute(void* const* a) { return cudnnBackendExecute(a[0], a[1], a[2]); }
+
 // Each Python function takes a count and then the call's arguments, all as ints, and checks nothing.
 // With a count, it gives the seconds that so many calls take. With 0 it is a binding: it makes one call,
 // and releases the GIL around it.
@@ -43,9 +45,11 @@ static PyObject* failure(void) { return PyErr_Format(PyExc_RuntimeError, "cuDNN 
 
 DEFINE(backward_bias)
 DEFINE(forward)
+DEFINE(execute)
 
 static PyMethodDef functions[] = {{"backward_bias", (PyCFunction)run_backward_bias, METH_FASTCALL},
                                   {"forward", (PyCFunction)run_forward, METH_FASTCALL},
+                                  {"execute", (PyCFunction)run_execute, METH_FASTCALL},
                                   {NULL}};
 static PyModuleDef module = {PyModuleDef_HEAD_INIT, "peer", NULL, -1, functions};
 

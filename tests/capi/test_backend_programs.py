@@ -12,10 +12,11 @@ import cydnn
 from cydnn import graph
 from cydnn._backend import attributes
 from cydnn._backend.attributes import blank, make
+from cydnn._calls import variant_packs
 from cydnn.capi import *
 from cydnn.reference.pointwise import FORMULAS
 from support import assert_close, graphs
-from support.backend import convolution, fill_pack, pack_of, plan_of, tensor, workspace_of
+from support.backend import convolution, fill_pack, pack_of, plan_of, raw_program, tensor, workspace_of
 
 
 def nans(shape, dtype="float32"):
@@ -23,13 +24,8 @@ def nans(shape, dtype="float32"):
 
 
 def run_raw(handle, operations, values):
-    """Run the descriptors that a GPU would get for a graph, through the C functions."""
-    with mock.patch("cydnn.tuning.graph.LoweredGraph", lambda *parts: parts):
-        _, lowered, _, constants = operations.problem.lowered(handle, 16)
-    plan, (inputs, outputs) = plan_of(handle, *reversed(lowered)), graphs.on_device(operations, values)
-    cudnnBackendExecute(
-        handle, plan, pack_of(plan, dict(enumerate([*inputs, *outputs, *constants], 1)))
-    )
+    plan, arrays, outputs = raw_program(handle, operations, values)
+    cudnnBackendExecute(handle, plan, pack_of(plan, arrays))
     return outputs
 
 
@@ -42,6 +38,13 @@ def test_every_kind_of_graph_gives_what_pytorch_gives(cpu_handle, torch, name):
     expected = expected if isinstance(expected, list) else [expected]
     for got, theirs in zip(run_raw(cpu_handle, operations, values), expected, strict=True):
         assert_close(got, theirs.numpy())
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("name", ["convolution_bias_relu", "causal_attention_with_a_bias"])
+def test_a_gpu_runs_the_same_programs_with_their_tensors_by_value(gpu_handle, name):
+    operations, values = graphs.build(name)
+    assert_close(run_raw(gpu_handle, operations, values)[0], operations.evaluate(*values)[0])
 
 
 @pytest.mark.parametrize("mode", [mode for mode in FORMULAS if f"{mode}_backward" in FORMULAS])
@@ -121,6 +124,16 @@ def test_a_plan_outlives_the_descriptors_that_it_was_made_from(handle, layer):
     cudnnBackendDestroyDescriptor(layer.operation)
     cudnnBackendExecute(handle, layer.plan, pack_of(layer.plan, layer.arrays))
     assert_close(layer.y, np.full(layer.y.shape, 72))
+
+
+def test_a_pack_is_checked_once_for_each_plan(handle, layer):
+    pack, other = pack_of(layer.plan, layer.arrays), plan_of(handle, layer.operation)
+    with mock.patch.object(
+        variant_packs, "check_runnable", wraps=variant_packs.check_runnable
+    ) as check:
+        for plan in layer.plan, layer.plan, other, other:
+            cudnnBackendExecute(handle, plan, pack)
+    assert [call.args[0] for call in check.call_args_list] == [layer.plan, other]
 
 
 def test_a_kept_pack_notices_that_an_array_was_freed(handle, layer):

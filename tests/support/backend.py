@@ -1,5 +1,7 @@
 """Raw backend programs, from their operations to a plan and its variant pack."""
 
+from unittest import mock
+
 import numpy as np
 
 import cydnn
@@ -7,6 +9,7 @@ from cydnn._backend import attributes, tensors
 from cydnn._backend.attributes import make
 from cydnn.capi import *
 from cydnn.runtime.layouts import Layout
+from support import graphs
 
 
 def tensor(uid, shape, dtype="float32", format="NCHW", alignment=16, **flags):
@@ -66,3 +69,19 @@ def convolution(direction, x, w, y, pre=(0, 0), post=(0, 0), stride=(1, 1), dila
     scalars = {name: np.float32(value) for name, value in ({"alpha": 1, "beta": 0} | scalars).items()}
     operands = dict(zip(names.split(), (x, w, y), strict=True))
     return make(kind, kind.replace("BACKWARD", "BWD"), conv_desc=conv, **scalars, **operands)
+
+
+def raw_program(handle, operations, values):
+    """A plan of the descriptors that a GPU gets for a graph; its arrays by uid; and its outputs."""
+    with mock.patch("cydnn.tuning.graph.LoweredGraph", lambda *parts: parts):
+        _, lowered, _, constants = operations.problem.lowered(handle, 16)
+    if handle.device == "cpu":
+        lowered.reverse()  # a graph's operations may come in any order
+    inputs, outputs = graphs.on_device(operations, values)
+    return plan_of(handle, *lowered), dict(enumerate([*inputs, *outputs, *constants], 1)), outputs
+
+
+def sample_plans(handle):
+    """A small graph and a large one, each as a plan and its arrays."""
+    names = {"convolution": "convolution_bias_relu", "attention": "causal_attention_with_a_bias"}
+    return {label: raw_program(handle, *graphs.build(name))[:2] for label, name in names.items()}

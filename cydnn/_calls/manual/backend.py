@@ -139,6 +139,8 @@ def _recorded(elements: list[Any], values: list[Any], attribute_type: int) -> li
     """An attribute's values as a `Record` has them."""
     if attribute_type == t.CUDNN_TYPE_BACKEND_DESCRIPTOR:
         return [element._record for element in elements]
+    if attribute_type == t.CUDNN_TYPE_CHAR:  # a plan's JSON is large
+        return [bytes(values)]
     if attribute_type == t.CUDNN_TYPE_FLOAT:
         return [float(np.float32(value)) for value in values]
     item = ITEMS.get(attribute_type)

@@ -10,9 +10,11 @@ from typing import Any
 
 from cydnn._calls.failures import not_supported
 from cydnn._calls.families import vectors
+from cydnn._calls.families.algorithm_limits import Layer, broken_limit, warn_the_caller
 from cydnn._calls.families.common import REFERENCE_WORKSPACE as REFERENCE_WORKSPACE
 from cydnn._calls.families.common import Array, blend, check_member, check_size
 from cydnn._calls.families.convolution import Convolution
+from cydnn._calls.families.filter import Filter
 from cydnn._calls.families.tensor import Tensor
 from cydnn._calls.generated import convolve as c
 from cydnn._calls.generated import types as t
@@ -51,6 +53,20 @@ class Direction:
 
     def check_algorithm(self, algo: int) -> None:
         check_member("algo", algo, self.algorithms)
+
+    def check_limits(self, handle: Any, algo: int, conv: Convolution, x: Tensor, w: Filter) -> None:
+        """Give the cause of a GPU's refusal. The reference device runs every algorithm, and warns.
+
+        A convolution there asks for its workspace's size, so this serves it too.
+        """
+        name = self.algorithms(algo).name
+        limit = broken_limit(name, Layer(conv, x.shape[2:], w.shape[2:], x.data_type))
+        if limit and handle.device != "cpu":
+            raise not_supported(f"{name} does not take this problem: {limit}")
+        if limit:
+            warn_the_caller(
+                f"a GPU would refuse {name} for input {x.shape} and filter {w.shape}: {limit}"
+            )
 
     def check_workspace(self, given: int, handle: Any, *query: Any) -> None:
         try:

@@ -110,7 +110,7 @@ class _Page:
 
     def line(self, text: str) -> None:
         """One line, whole, so that it can be copied."""
-        self.console.print(Text(printable(text)), soft_wrap=True)
+        print(printable(text))
 
     def table(self, headings: Sequence[str], rows: Sequence[Sequence[str]]) -> None:
         """In a pipe each row is one line, for grep. A terminal wraps it, and keeps names whole."""

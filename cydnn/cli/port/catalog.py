@@ -16,7 +16,7 @@ from cydnn import capi
 from cydnn.cli.port import nvidia
 
 STATUS_TYPE = re.compile(r"cu[a-z]+Status(_t)?|cudaError(_t)?")
-_SCALAR = re.compile(r"(alpha|beta)(\d|[A-Z]\w*)?|valuePtr|paddingFill")
+_SCALAR = re.compile(r"(alpha|beta)(?!Type)(\d|[A-Z]\w*)?|valuePtr|paddingFill")
 
 
 class Verdict(StrEnum):

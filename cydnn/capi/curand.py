@@ -8,7 +8,7 @@ from typing import Any, TypeAlias
 
 import numpy as np
 
-from cydnn._calls.generated import curand as c
+from cydnn._calls.generated import curand as table
 from cydnn._calls.generated.curand import *  # noqa: F403 (the enums)
 from cydnn._calls.generated.curand import curandOrdering_t, curandRngType_t, curandStatus_t
 from cydnn._calls.generated.types import libraryPropertyType
@@ -28,10 +28,12 @@ CURAND_VERSION = 1000 * CURAND_VER_MAJOR + 100 * CURAND_VER_MINOR + CURAND_VER_P
 curandStatus, curandRngType, curandOrdering = curandStatus_t, curandRngType_t, curandOrdering_t
 
 _CAUSES = {
-    c.CURAND_STATUS_LENGTH_NOT_MULTIPLE: "the count must be even for pseudorandom normal values, and a "
-    "multiple of the dimensions for quasirandom ones",
-    c.CURAND_STATUS_TYPE_ERROR: "the call is not for this type of generator",
-    c.CURAND_STATUS_OUT_OF_RANGE: "a value is outside the range that this generator takes",
+    table.CURAND_STATUS_LENGTH_NOT_MULTIPLE: (
+        "the count must be even for pseudorandom normal values, and a multiple of the dimensions "
+        "for quasirandom ones"
+    ),
+    table.CURAND_STATUS_TYPE_ERROR: "the call is not for this type of generator",
+    table.CURAND_STATUS_OUT_OF_RANGE: "a value is outside the range that this generator takes",
 }
 
 
@@ -45,9 +47,9 @@ class curandGenerator_t:
         self._device = self._stream._ordinal
         self._lock = threading.RLock()
         is_computed_here = self._device == devices.CPU
-        create = c.curandCreateGeneratorHost if is_computed_here else c.curandCreateGenerator
+        create = table.curandCreateGeneratorHost if is_computed_here else table.curandCreateGenerator
         with driver.current(self._device):
-            self._made: c.Opaque | None = create(kind)
+            self._made: table.Opaque | None = create(kind)
 
     def __del__(self) -> None:
         if getattr(self, "_made", None) is not None and not driver.has_ended():
@@ -57,7 +59,7 @@ class curandGenerator_t:
         with self._lock, driver.current(self._device):
             self._made = None
 
-    def _opaque(self) -> c.Opaque:
+    def _opaque(self) -> table.Opaque:
         if self._made is None:
             raise StateError("generator: it has been destroyed")
         return self._made
@@ -131,13 +133,13 @@ def _generate(
 
 def curandGetVersion() -> int:
     """The loaded library's version, as 1000 * major + 100 * minor + patch."""
-    return c.curandGetVersion()
+    return table.curandGetVersion()
 
 
 @named_in_errors
 def curandGetProperty(type: int) -> int:
     """The part `type` of the loaded library's version, such as `MAJOR_VERSION`."""
-    return c.curandGetProperty(member_of(type, libraryPropertyType, "type"))
+    return table.curandGetProperty(member_of(type, libraryPropertyType, "type"))
 
 
 @named_in_errors
@@ -170,7 +172,7 @@ def curandSetStream(generator: curandGenerator_t, stream: StreamLike | None) -> 
         if new is not old and not (old.is_capturing or new.is_capturing):
             new.wait(Event(old.device, timing=False)._record(old))  # its kernels share the state
         if generator._device != devices.CPU:
-            generator._call(c.curandSetStream, new.ptr)
+            generator._call(table.curandSetStream, new.ptr)
         generator._stream = new
 
 
@@ -178,56 +180,56 @@ def curandSetStream(generator: curandGenerator_t, stream: StreamLike | None) -> 
 def curandSetPseudoRandomGeneratorSeed(generator: curandGenerator_t, seed: int) -> None:
     """Set the `seed` of `generator`. As in C, a negative one wraps to 64 bits."""
     seed = count_of(seed, "seed", -(1 << 63), (1 << 64) - 1) % (1 << 64)
-    _set(generator, c.curandSetPseudoRandomGeneratorSeed, seed)
+    _set(generator, table.curandSetPseudoRandomGeneratorSeed, seed)
 
 
 @named_in_errors
 def curandSetGeneratorOffset(generator: curandGenerator_t, offset: int) -> None:
     """Move `generator` to the place `offset` from the start of its sequence."""
-    _set(generator, c.curandSetGeneratorOffset, count_of(offset, "offset", most=(1 << 64) - 1))
+    _set(generator, table.curandSetGeneratorOffset, count_of(offset, "offset", most=(1 << 64) - 1))
 
 
 @named_in_errors
 def curandSetGeneratorOrdering(generator: curandGenerator_t, order: int) -> None:
     """Lay the results of `generator` out in memory by `order`, a `curandOrdering_t`."""
-    _set(generator, c.curandSetGeneratorOrdering, member_of(order, curandOrdering_t, "order"))
+    _set(generator, table.curandSetGeneratorOrdering, member_of(order, curandOrdering_t, "order"))
 
 
 @named_in_errors
 def curandSetQuasiRandomGeneratorDimensions(generator: curandGenerator_t, num_dimensions: int) -> None:
     """Give the points of a Sobol `generator` `num_dimensions` coordinates, from 1 to 20,000."""
     count = count_of(num_dimensions, "num_dimensions", 1, 20000)
-    _set(generator, c.curandSetQuasiRandomGeneratorDimensions, count)
+    _set(generator, table.curandSetQuasiRandomGeneratorDimensions, count)
 
 
 @named_in_errors
 def curandGenerateSeeds(generator: curandGenerator_t) -> None:
     """Compute the starting state of `generator` now, instead of in its first use."""
-    _checked(generator)._enqueue([], c.curandGenerateSeeds)
+    _checked(generator)._enqueue([], table.curandGenerateSeeds)
 
 
 @named_in_errors
 def curandGenerate(generator: curandGenerator_t, outputPtr: _Output, num: int) -> None:
     """Write `num` uint32 of random bits from `generator` to `outputPtr`."""
-    _generate(c.curandGenerate, generator, outputPtr, num, "uint32")
+    _generate(table.curandGenerate, generator, outputPtr, num, "uint32")
 
 
 @named_in_errors
 def curandGenerateLongLong(generator: curandGenerator_t, outputPtr: _Output, num: int) -> None:
     """Write `num` uint64 from a 64-bit Sobol `generator` to `outputPtr`."""
-    _generate(c.curandGenerateLongLong, generator, outputPtr, num, "uint64")
+    _generate(table.curandGenerateLongLong, generator, outputPtr, num, "uint64")
 
 
 @named_in_errors
 def curandGenerateUniform(generator: curandGenerator_t, outputPtr: _Output, num: int) -> None:
     """Write `num` float32 from `generator` to `outputPtr`, uniform in (0, 1]."""
-    _generate(c.curandGenerateUniform, generator, outputPtr, num, "float32")
+    _generate(table.curandGenerateUniform, generator, outputPtr, num, "float32")
 
 
 @named_in_errors
 def curandGenerateUniformDouble(generator: curandGenerator_t, outputPtr: _Output, num: int) -> None:
     """`curandGenerateUniform` in float64."""
-    _generate(c.curandGenerateUniformDouble, generator, outputPtr, num, "float64")
+    _generate(table.curandGenerateUniformDouble, generator, outputPtr, num, "float64")
 
 
 @named_in_errors
@@ -235,7 +237,7 @@ def curandGenerateNormal(
     generator: curandGenerator_t, outputPtr: _Output, n: int, mean: float, stddev: float
 ) -> None:
     """Write `n` float32 from `generator` to `outputPtr`, normal with this `mean` and `stddev`."""
-    _generate(c.curandGenerateNormal, generator, outputPtr, n, "float32", mean=mean, stddev=stddev)
+    _generate(table.curandGenerateNormal, generator, outputPtr, n, "float32", mean=mean, stddev=stddev)
 
 
 @named_in_errors
@@ -243,7 +245,7 @@ def curandGenerateNormalDouble(
     generator: curandGenerator_t, outputPtr: _Output, n: int, mean: float, stddev: float
 ) -> None:
     """`curandGenerateNormal` in float64."""
-    function = c.curandGenerateNormalDouble
+    function = table.curandGenerateNormalDouble
     _generate(function, generator, outputPtr, n, "float64", mean=mean, stddev=stddev)
 
 
@@ -252,7 +254,9 @@ def curandGenerateLogNormal(
     generator: curandGenerator_t, outputPtr: _Output, n: int, mean: float, stddev: float
 ) -> None:
     """The exponentials of what `curandGenerateNormal` writes."""
-    _generate(c.curandGenerateLogNormal, generator, outputPtr, n, "float32", mean=mean, stddev=stddev)
+    _generate(
+        table.curandGenerateLogNormal, generator, outputPtr, n, "float32", mean=mean, stddev=stddev
+    )
 
 
 @named_in_errors
@@ -260,7 +264,7 @@ def curandGenerateLogNormalDouble(
     generator: curandGenerator_t, outputPtr: _Output, n: int, mean: float, stddev: float
 ) -> None:
     """`curandGenerateLogNormal` in float64."""
-    function = c.curandGenerateLogNormalDouble
+    function = table.curandGenerateLogNormalDouble
     _generate(function, generator, outputPtr, n, "float64", mean=mean, stddev=stddev)
 
 
@@ -271,4 +275,4 @@ def curandGeneratePoisson(
     """Write `n` uint32 from `generator` to `outputPtr`, Poisson with the mean `lambda_`."""
     if not 0 < _real(lambda_, "lambda_") <= 400_000:
         raise RangeError(f"lambda_ must be above 0 and at most 400000, not {lambda_}")
-    _generate(c.curandGeneratePoisson, generator, outputPtr, n, "uint32", lambda_=lambda_)
+    _generate(table.curandGeneratePoisson, generator, outputPtr, n, "uint32", lambda_=lambda_)

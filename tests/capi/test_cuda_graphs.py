@@ -9,8 +9,9 @@ from numpy.testing import assert_allclose
 import cydnn
 from cydnn import ops
 from cydnn.capi import *
-from support import assert_close, poisoned
+from support import assert_close, headers, poisoned
 from support.convolutions import Case
+from support.spoiling.calls import Call
 
 pytestmark = pytest.mark.usefixtures("device")
 
@@ -109,7 +110,40 @@ def test_an_update_gives_a_graph_other_arguments():
     assert (x.to_host()[0], y.to_host()[0]) == (1, 3)
 
 
+@pytest.mark.parametrize(
+    "name",
+    [
+        "cudnnBatchNormalizationForwardTraining",
+        "cudnnPoolingBackward",
+        "cudnnRNNForward",
+        "cudnnSoftmaxForward",
+        "cublasGemmEx",
+        "cublasLtMatmul",
+    ],
+)
+def test_the_reference_device_launches_what_the_direct_call_computes(name, device):
+    if device != "cpu":
+        pytest.skip("the scenes keep their handles, which are of the reference device")
+
+    def contents(call):
+        arrays = [value for value in call.arguments.values() if isinstance(value, cydnn.DeviceArray)]
+        return [array.to_host().tobytes() for array in arrays]
+
+    direct, recorded, stream = Call(name, 0, False), Call(name, 0, False), cudaStreamCreate()
+    direct.run(direct.arguments)
+    if "stream" in recorded.arguments:
+        recorded.arguments["stream"] = stream
+    else:
+        recorded.arguments["handle"] = type(recorded.arguments["handle"])(stream=stream)
+    before = contents(recorded)
+    graph = captured(stream, lambda: recorded.run(recorded.arguments))
+    assert contents(recorded) == before != contents(direct)
+    cudaGraphLaunch(cudaGraphInstantiate(graph), stream)
+    assert contents(recorded) == contents(direct)
+
+
 def test_random_numbers_are_drawn_at_the_launch():
+    headers.installed("curand")
     stream, x, expected = cudaStreamCreate(), cydnn.zeros(4096), np.empty(4096, np.float32)
     generator, twin = curandCreateGenerator(101), curandCreateGeneratorHost(101)
     curandSetStream(generator, stream)

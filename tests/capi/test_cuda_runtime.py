@@ -3,6 +3,7 @@
 import ctypes
 import re
 from concurrent.futures import ThreadPoolExecutor
+from inspect import isfunction
 
 import numpy as np
 import pytest
@@ -11,7 +12,7 @@ from numpy.testing import assert_array_equal
 import cydnn
 from cydnn import capi
 from cydnn.capi import *
-from support import headers, stall
+from support import ROOT, headers, stall
 
 
 def macros(library):
@@ -227,6 +228,34 @@ def test_a_bad_copy_of_rows_is_refused(device, change, words):
     given |= {"dpitch": 16, "spitch": 16, "width": 8, "height": 4}
     with pytest.raises(cydnn.Error, match=f"^cudaMemcpy2D: {words}"):
         cudaMemcpy2D(**given | change)
+
+
+def test_a_peer_copy_takes_bytes_between_any_two_devices(device):
+    last = cudaGetDeviceCount() - 1
+    source = cydnn.to_device(np.arange(6, dtype=np.int32))
+    cudaSetDevice(last)
+    target = cydnn.zeros(6, "int32")
+    cudaMemcpyPeer(target[1:], last, source[2:], 0, 12)
+    cudaMemcpyPeerAsync(source, 0, target[3:], last, 4, cudaStreamCreate())
+    assert (target.to_host().tolist(), source.to_host()[0]) == ([0, 2, 3, 4, 0, 0], 4)
+    with pytest.raises(ValueError, match="cudaMemcpyPeer: dst: the array has 24 bytes"):
+        cudaMemcpyPeer(target, last, source, 0, 25)
+
+
+def test_a_device_is_not_its_own_peer(device):
+    for call, status in (
+        (lambda: cudaDeviceEnablePeerAccess(0, 0), cudaErrorInvalidDevice),
+        (lambda: cudaDeviceDisablePeerAccess(0), cudaErrorPeerAccessNotEnabled),
+    ):
+        with pytest.raises(cydnn.CudaError) as raised:
+            call()
+        assert raised.value.status == cudaGetLastError() == status
+
+
+def test_the_manual_lists_every_call():
+    page = (ROOT / "docs" / "cuda-runtime.md").read_text()
+    names = [n for n in capi.__all__ if re.match("cuda|curand", n) and isfunction(getattr(capi, n))]
+    assert [name for name in names if f"`{re.sub('(Async|Double)$', '', name)}`" not in page] == []
 
 
 @pytest.mark.parametrize(

@@ -14,7 +14,7 @@ import re
 import pytest
 
 from cydnn import capi
-from support import tables
+from support import headers, tables
 from support.spoiling.calls import TABLE_OF
 from support.spoiling.scenes import SCENES
 from support.spoiling.watch import Campaign
@@ -41,6 +41,8 @@ def test_every_function_has_a_scene():
 
 @pytest.mark.parametrize("table", SCENES)
 def test_spoiled_arguments_give_a_result_or_an_error(campaign, table):
+    if table == "curand":
+        headers.installed(table)
     faults, untried = [], []
     for name in (name for name in TABLE_OF if TABLE_OF[name] == table):
         campaign.counts.clear()

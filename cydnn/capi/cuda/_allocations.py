@@ -6,6 +6,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from cydnn._calls.generated.cudart import cudaError_t
 from cydnn.capi.cuda._arguments import c_function, count_of, of_type, stream_for
 from cydnn.capi.cuda._memory import cudaFree, cudaMalloc
 from cydnn.runtime import arrays, devices, driver
@@ -23,7 +24,6 @@ cudaHostRegisterDefault, cudaHostRegisterPortable, cudaHostRegisterMapped = 0, 1
 cudaHostRegisterReadOnly = 8
 
 _PITCH_ALIGNMENT = 512
-_ALREADY_REGISTERED, _NOT_REGISTERED = 712, 713
 # By address, each array that `cudaHostRegister` locked, with its device. It must outlive the lock.
 _registered: dict[int, tuple[np.ndarray[Any, Any], int]] = {}
 
@@ -94,7 +94,8 @@ def cudaHostRegister(ptr: np.ndarray[Any, Any], size: int, flags: int) -> None:
     address, device = _host_block(ptr, "ptr").ctypes.data, devices.resolve(None)
     size, flags = count_of(size, "size", 1, ptr.nbytes), count_of(flags, "flags", most=15)
     if address in _registered:
-        raise CudaError("ptr: the memory is registered already", _ALREADY_REGISTERED)
+        status = int(cudaError_t.cudaErrorHostMemoryAlreadyRegistered)
+        raise CudaError("ptr: the memory is registered already", status)
     if device != devices.CPU:
         driver.call(device, "cuMemHostRegister", address, size, flags)
     _registered[address] = ptr, device
@@ -105,7 +106,8 @@ def cudaHostUnregister(ptr: np.ndarray[Any, Any]) -> None:
     """Unlock the array `ptr` that `cudaHostRegister` locked."""
     address = _host_block(ptr, "ptr").ctypes.data
     if address not in _registered:
-        raise CudaError("ptr: the memory is not registered", _NOT_REGISTERED)
+        status = int(cudaError_t.cudaErrorHostMemoryNotRegistered)
+        raise CudaError("ptr: the memory is not registered", status)
     _, device = _registered[address]
     if device != devices.CPU:
         driver.call(device, "cuMemHostUnregister", address)

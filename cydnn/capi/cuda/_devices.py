@@ -123,13 +123,6 @@ def cudaDeviceGetLimit(limit: int) -> int:
     return int(driver.call(ordinal, "cuCtxGetLimit", driver.start().CUlimit(int(limit))))
 
 
-@c_function
-def cudaDeviceCanAccessPeer(device: int, peerDevice: int) -> int:
-    """1 if `device` can address the memory of `peerDevice`, another device, and else 0."""
-    ours, theirs = ordinal_of(device), ordinal_of(peerDevice, "peerDevice")
-    return 0 if ours == theirs else int(driver.call(None, "cuDeviceCanAccessPeer", ours, theirs))
-
-
 def _on_gpu(function: str) -> None:
     if not on_reference():
         driver.call(devices.resolve(None), function)

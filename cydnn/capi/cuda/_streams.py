@@ -5,6 +5,7 @@ from __future__ import annotations
 import weakref
 from typing import NamedTuple
 
+from cydnn._calls.generated.cudart import cudaError_t
 from cydnn.capi.cuda._arguments import c_function, count_of, of_type, stream_for
 from cydnn.runtime import devices, driver, graphs
 from cydnn.runtime.errors import CudaError, StateError
@@ -17,7 +18,6 @@ cudaEventRecordDefault = cudaEventWaitDefault = 0
 cudaStreamLegacy, cudaStreamPerThread = 1, 2
 cudaStream_t, cudaEvent_t = Stream, Event
 
-_NOT_READY = 600
 # The reference device has no driver to ask for the flags of the streams that were made here.
 _flags: weakref.WeakKeyDictionary[Stream, int] = weakref.WeakKeyDictionary()
 
@@ -88,7 +88,7 @@ def cudaStreamQuery(stream: StreamLike | None) -> bool:
         if queue._ordinal != devices.CPU:
             driver.call(queue._ordinal, "cuStreamQuery", queue.ptr)
     except CudaError as error:
-        if error.status != _NOT_READY:
+        if error.status != int(cudaError_t.cudaErrorNotReady):
             raise
         return False
     return True

@@ -460,6 +460,8 @@ def lt(name, is_fp8):
 def cuda(name, kind):
     if kind != cudaMemcpyHostToDevice and "Memcpy" not in name:
         return None
+    if "Peer" in name:
+        kind = cudaMemcpyDeviceToDevice
     if name.startswith("cublasGet"):
         kind = cudaMemcpyDeviceToHost
 
@@ -488,6 +490,7 @@ def cuda(name, kind):
         cudaStreamEndCapture(stream)
     values = {
         **{"hStream": cydnn.Stream, "error attr": 1, "limit mode priority bufferSize peerDevice": 0},
+        "dstDevice srcDevice": 0,
         **{"len": 16, "dtype pLogBuffer": None, "pHost": lambda: cudaMallocHost(64)},
         **{"dpitch spitch pitch": 16, "width height": 12, "graph hGraph": graph},
         "graphExec hGraphExec": lambda: cudaGraphInstantiate(graph()),

@@ -80,6 +80,8 @@ def spoiled(call, trial):
 
 def may_be_refused(name, variant, device, error):
     """Whether a plausible call may end in this error."""
+    if name.endswith("ablePeerAccess"):  # the scene has one device
+        return True
     if isinstance(error, cydnn.LibraryError):
         return name in ENTRIES and ENTRIES[name].since > cydnn.cudnn_version()
     # The long convolution's sizes come from cuDNN with no handle, and it asks the GPU for them.

@@ -27,7 +27,7 @@ from cydnn._calls import marshal
 from cydnn._kernels.parts import Part
 from cydnn._kernels.symbols import Symbol, is_tracing
 from cydnn.runtime import compiler, faults
-from cydnn.runtime.errors import ArgumentError, ArgumentTypeError, Error, RangeError, host_memory
+from cydnn.runtime.errors import ArgumentTypeError, Error, RangeError, host_memory
 from cydnn.runtime.layouts import as_ints
 
 cdef enum:
@@ -428,31 +428,3 @@ cdef object plain(object value):
     if isinstance(value, (bool, np.bool_)):
         return bool(value)
     return int(value) if isinstance(value, numbers.Integral) else float(value)
-
-
-def launch_function(handle: Any, function: int, grid: Sequence[int], block: Sequence[int],
-                    shared_memory: int, parameters: Sequence[Any]) -> None:
-    """Launch any kernel. A parameter is its bytes, or an (array, whether it is written)."""
-    cdef Work work = work_on(<HandleBase?> handle)
-    cdef list values = []
-    cdef unsigned x, y, z, i, j, k, shared = shared_memory
-    cdef size_t address, kernel = function
-    cdef void* stream = work.stream.raw
-    cdef int status
-    (x, y, z), (i, j, k) = grid, block
-    for parameter in parameters:
-        if type(parameter) is tuple:
-            address = <size_t> work.take(parameter[0], parameter[1]).data
-            parameter = (<char*> &address)[:sizeof(address)]
-        values.append(parameter)
-    cdef bytes table = np.array([<size_t> <char*> <bytes> v for v in values] + [0], np.uintp).tobytes()
-    cdef void** pointers = <void**> <char*> table
-    if work.device == CPU:
-        raise ArgumentError("CUDA source does not run on the reference device")
-    if work.dry:
-        return
-    work.settle()
-    with nogil:
-        status = api.cuLaunchKernel(<void*> kernel, x, y, z, i, j, k, shared, stream, pointers, NULL)
-    check(status, "cuLaunchKernel")
-    work.end()

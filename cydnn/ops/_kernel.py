@@ -1,61 +1,36 @@
-"""`Kernel`: the caller's own CUDA source, launched on any library's arrays and a handle's stream."""
+"""`Kernel`: the caller's own CUDA source, launched on any library's arrays and any stream."""
 
 from __future__ import annotations
 
-import math
-import numbers
-import re
-import struct
-from collections.abc import Callable
-from typing import TYPE_CHECKING, Any, NamedTuple
+import os
+import warnings
+from collections.abc import Callable, Iterable
+from pathlib import Path
+from typing import TYPE_CHECKING, Any, NamedTuple, Self
 
-import numpy as np
-
-from cydnn._calls.companion import Work
-from cydnn._calls.failures import not_supported
-from cydnn._calls.operands import operands
-from cydnn._kernels import launcher, packing
-from cydnn.runtime import compiler, devices, memory
-from cydnn.runtime.arguments import as_int_in
-from cydnn.runtime.dtypes import as_dtype, as_element
-from cydnn.runtime.errors import ArgumentError, ArgumentTypeError, Error, named
-from cydnn.runtime.layouts import Ints, as_ints
-from cydnn.typing import Array, IntsLike
+from cydnn._kernels import entries, packing
+from cydnn._kernels.parameters import Parameter, parameters_in
+from cydnn.runtime import compiler, devices
+from cydnn.runtime.errors import ArgumentError, ArgumentTypeError, CompileError, named
+from cydnn.typing import Array, IntsLike, StreamLike
 
 if TYPE_CHECKING:
-    from cydnn._calls.extents import Snapshot
+    import ctypes
+
+    import numpy as np
+
     from cydnn.descriptors.handle import Handle
+    from cydnn.ops._cu_files import Unit
 
-_MARK = b"cydnn signature:"
 _ANY_CAPABILITY = 8, 0  # to check a source on the reference device
-
-
-class _Parameter(NamedTuple):
-    """What signature.cuh tells of a parameter. The kind is NumPy's, or "?" for any other type."""
-
-    is_pointer: bool
-    is_const: bool
-    kind: str
-    size: int
-
-    @property
-    def dtype(self) -> np.dtype[Any]:
-        return as_dtype("bfloat16" if self.kind == "V" else f"{self.kind}{self.size}")
-
-    def __str__(self) -> str:
-        if self.kind == "?" and self.is_pointer:
-            return "a pointer"
-        name = self.dtype.name if self.kind != "?" else f"{self.size} bytes"
-        return f"a pointer to {name}" if self.is_pointer else name
+_Parameter = Parameter  # pickles of kernels that had run name this, and `_Loaded`
 
 
 class _Loaded(NamedTuple):
-    """A kernel on one device, with the bytes of shared memory that it declares and that a block has."""
-
     function: int
-    parameters: list[_Parameter]
-    static_shared: int = 0
-    most_shared: int = (1 << 31) - 1
+    parameters: list[Parameter]
+    static_shared: int
+    most_shared: int
 
 
 class Kernel:
@@ -63,8 +38,11 @@ class Kernel:
 
     `kernel(grid, block, *arguments)` is C's `kernel<<<grid, block>>>(arguments)`. Each argument is
     checked against its parameter's type, but extents are not. On the reference device,
-    `reference(*arguments)` runs instead, with NumPy arrays.
+    `reference(*arguments)` runs instead, with NumPy arrays of the parameters' types.
     """
+
+    _unit: Unit | None = None  # of a kernel from a file
+    _options: tuple[str, ...] = ()
 
     def __init__(
         self, source: str, name: str, *, reference: Callable[..., object] | None = None
@@ -72,106 +50,136 @@ class Kernel:
         if not (isinstance(source, str) and isinstance(name, str)):
             raise ArgumentTypeError("a Kernel takes its source and its name as strings")
         self.source, self.name, self.reference = source, name, reference
-        self._loaded: dict[tuple[int, str, str], _Loaded] = {}
+        self._loaded: dict[tuple[int, str, str], entries.Entry] = {}
+
+    @classmethod
+    def from_file(
+        cls,
+        path: str | os.PathLike[str],
+        name: str,
+        include: Iterable[str | os.PathLike[str]] = (),
+        *,
+        options: Iterable[str] = (),
+        reference: Callable[..., object] | None = None,
+    ) -> Self:
+        """A kernel of a `.cu` file that was written for nvcc. The file's host code is left out.
+
+        `path` and its headers are read now, and compiled at the first launch. `name` is the kernel's,
+        with its arguments if it is a template. `include` has the folders that nvcc got with `-I`.
+        `options` are NVRTC's, such as "-DGPU" or "--use_fast_math". `reference` runs in its place on
+        the reference device.
+        """
+        from cydnn.ops._cu_files import unit_of
+
+        with named("Kernel.from_file"):
+            if not isinstance(name, str):
+                raise ArgumentTypeError(f"name must be a string, not {type(name).__name__}")
+            folders = [_as_path(folder, "include") for folder in _each(include)]
+            for folder in folders:
+                if not folder.is_dir():
+                    raise ArgumentError(f"include: {folder} is not a folder")
+            flags = tuple(map(_as_option, _each(options)))
+            unit = unit_of(_as_path(path, "path"), name, folders, flags)
+        if unit.unset:
+            warnings.warn(
+                f"{name} reads zeros from {', '.join(unit.unset)} in constant memory, since no host "
+                "code runs to fill it; pass the values as an argument",
+                stacklevel=2,
+            )
+        kernel = cls(unit.source, unit.name, reference=reference)
+        kernel._unit, kernel._options = unit, flags
+        return kernel
 
     def __repr__(self) -> str:
         return f"<Kernel {self.name}>"
 
-    def _load(self, device: int) -> _Loaded:
-        from cuda.pathfinder import find_nvidia_header_directory
+    def __getstate__(self) -> dict[str, Any]:
+        return self.__dict__ | {"_loaded": {}}
 
-        on_gpu = device != devices.CPU
-        capability = devices.properties(device).capability if on_gpu else _ANY_CAPABILITY
-        headers = "#include" in self.source and find_nvidia_header_directory("cudart")
-        text = f"{self.source}\n{packing.text_of('signature.cuh')}\nCYDNN_DESCRIBE({self.name})\n"
-        options = (("include_path", headers),) if headers else ()
-        compiled = compiler.compile_source(text, self.name, capability, options)
-        found = re.search(re.escape(_MARK) + rb"\x00(.)", compiled.cubin, re.DOTALL)
-        assert found
-        rows = compiled.cubin[found.end() + 2 : found.end() + 2 + 8 * found[1][0]]
-        parameters = [
-            _Parameter(a, b, c.decode(), d) for a, b, c, d in struct.iter_unpack("??cxi", rows)
-        ]
-        if not on_gpu:
-            return _Loaded(0, parameters)
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        self.__dict__.update(state, _loaded={})
+
+    def _compile(self, capability: tuple[int, int]) -> compiler.Compiled:
+        signature = packing.text_of("signature.cuh")
+        text = f'{self.source}\n#line 1 "the name"\n{signature}\n#line 1\nCYDNN_DESCRIBE({self.name})\n'
+        if self._unit is not None:
+            return _compile_unit(self._unit, text, self.name, capability, self._options)
+        folder = "#include" in self.source and compiler.header_folder("cudart")
+        options = (("include_path", folder),) if folder else ()
+        return compiler.compile_source(text, self.name, capability, options)
+
+    def _load(self, device: int) -> entries.Entry:
+        if device == devices.CPU:
+            return entries.Entry(0, parameters_in(self._compile(_ANY_CAPABILITY).cubin))
+        compiled = self._compile(devices.properties(device).capability)
         function = compiler.load(compiled, device)
-        return _Loaded(function, parameters, *compiler.allow_all_shared_memory(function, device))
+        shared_memory = compiler.allow_all_shared_memory(function, device)
+        return entries.Entry(function, parameters_in(compiled.cubin), *shared_memory)
 
     def __call__(
         self,
         grid: IntsLike,
         block: IntsLike,
-        *arguments: Array | float | bytes | np.generic | None,
+        *arguments: Array | float | bytes | np.generic | ctypes._CData | None,
         shared_memory: int = 0,
         handle: Handle | None = None,
+        stream: StreamLike | None = None,
     ) -> None:
-        """Launch it. A pointer takes an array, a plain address or None; a struct takes its bytes."""
-        plain = numbers.Number, np.generic, bytes
-        arrays = [None if isinstance(x, plain) else x for x in arguments]
-        names = tuple(f"argument {n}" for n in range(len(arguments)))
-        handle, *layouts = operands(self.name, handle, names, *arrays)
-        with named(self.name):
-            device, shared = handle.stream._ordinal, as_int_in(shared_memory, "shared_memory", 0)
-            key = device, self.source, self.name
-            if key not in self._loaded:
-                self._loaded[key] = self._load(device)
-            function, parameters, static_shared, most_shared = self._loaded[key]
-            if len(arguments) != len(parameters):
-                raise ArgumentTypeError(f"it takes {len(parameters)} arguments, not {len(arguments)}")
-            shape = _three("grid", grid, 0), _three("block", block, 1)
-            if math.prod(shape[1]) > 1024 or shape[1][2] > 64:
-                raise ArgumentError(f"a block has at most 1024 threads, and 64 along z: {block}")
-            if max(shape[0][1:]) > 65535:
-                raise ArgumentError(f"a grid has at most 65535 blocks along y and along z: {grid}")
-            if static_shared + shared > most_shared:
-                raise ArgumentError(
-                    f"a block has at most {most_shared:,} bytes of shared memory; the kernel declares "
-                    f"{static_shared:,}, and shared_memory adds {shared:,}"
-                )
-            values: list[Any] = list(map(_converted, names, parameters, arguments, layouts))
-            if not all(shape[0]):
-                return
-            if device != devices.CPU:
-                launcher.launch_function(handle, function, *shape, shared, values)
-                return
-        with Work(self.name, handle) as work:
-            if self.reference is None:
-                raise not_supported("CUDA is not supported on the reference device; give a reference")
-            if memory.is_dry():
-                return
-            on_host = list(arguments)
-            for at, snapshot in enumerate(layouts):
-                if snapshot is not None:
-                    array, is_written = values[at]
-                    on_host[at] = snapshot.layout.at(work.address(array, names[at], is_written), array)
-            self.reference(*on_host)
+        """Launch it, as C's `kernel<<<grid, block, shared_memory, stream>>>(arguments)`.
+
+        A pointer takes an array, a plain address or None; a struct takes its bytes. It runs on
+        `stream`, where 0 is the default one, or on `handle`'s. With neither, it follows its arrays.
+        """
+        entries.launch(self, grid, block, arguments, shared_memory, handle, stream)
 
 
-def _three(name: str, sizes: IntsLike, least: int) -> Ints:
-    given = as_ints(sizes, name)
-    if not 1 <= len(given) <= 3 or not all(least <= size < 1 << 31 for size in given):
-        raise ArgumentError(f"{name} must be one to three sizes from {least} up to 2^31, not {sizes}")
-    return (*given, 1, 1)[:3]
+def _compile_unit(
+    unit: Unit, text: str, name: str, capability: tuple[int, int], options: tuple[str, ...]
+) -> compiler.Compiled:
+    from cydnn.ops._cu_files import lacking_mark
 
-
-def _converted(
-    name: str, parameter: _Parameter, value: object, snapshot: Snapshot | None
-) -> bytes | tuple[object, bool]:
-    """What `launch_function` takes."""
+    flags = ["-default-device", "-w", *(f"-I{folder}" for folder in unit.folders), *options]
+    if not any(option.lstrip("-").startswith("std") for option in options):
+        flags.append("-std=c++17")
     try:
-        if parameter.is_pointer and snapshot is not None:
-            dtype = snapshot.layout.dtype
-            if parameter.kind != "?" and dtype != np.uint8 and dtype != parameter.dtype:
-                raise ArgumentTypeError(f"expected {parameter}, and the array is {dtype}")
-            return value, not parameter.is_const
-        if parameter.is_pointer and (value is None or type(value) is int):
-            return as_element(value or 0, np.dtype(np.uint64)).tobytes()
-        is_struct = parameter.kind == "?" and not parameter.is_pointer
-        if is_struct and isinstance(value, (bytes, np.generic)):
-            if len(data := value if isinstance(value, bytes) else value.tobytes()) == parameter.size:
-                return data
-        elif not (is_struct or parameter.is_pointer) and snapshot is None:
-            return as_element(value, parameter.dtype).tobytes()
-        raise ArgumentTypeError(f"expected {parameter}, not {value!r:.60}")
-    except Error as error:
-        raise error._within(name) from None
+        compiled = compiler.compile_with_headers(text, name, capability, unit.headers, flags)
+    except CompileError as error:
+        raise CompileError("\n".join([str(error), *_advice(unit, str(error))])) from None
+    lacking = [x for n, x in enumerate(unit.lacking) if lacking_mark(n).encode() in compiled.cubin]
+    if lacking:
+        warnings.warn(
+            f"{name} was compiled without {', '.join(lacking)}; if the kernel depends on a macro "
+            "from there, name the folder in include=",
+            stacklevel=5,
+        )
+    return compiled
+
+
+def _advice(unit: Unit, log: str) -> Iterable[str]:
+    """The likely causes of a compile error that NVRTC cannot know."""
+    if "the name(1)" in log and "pointer_to" in log and "undefined" not in log:
+        yield 'Name a template as in "axpy<float>", and an overload as in "(void(*)(int, float*))fill".'
+    if "undefined" in log or "must be a class or namespace" in log or "cannot open" in log:
+        if missing := [*unit.lacking, *unit.skipped][:8]:
+            yield f"No folder of include= has these, so they were left out: {', '.join(missing)}"
+        if not (compiler.header_folder("cudart") and compiler.header_folder("cccl")):
+            yield "CUDA's headers are not all here: pip install 'cydnn[cu13]', or 'cydnn[cu12]'."
+
+
+def _each(values: Any) -> list[object]:  # noqa: ANN401 (it checks whatever it is given)
+    """One value stands for a list of it."""
+    return list(values) if isinstance(values, Iterable) and not isinstance(values, str) else [values]
+
+
+def _as_path(value: object, name: str) -> Path:
+    if not isinstance(value, (str, os.PathLike)) or "\0" in str(value):
+        raise ArgumentTypeError(f"{name}: expected a path, not {value!r:.60}")
+    return Path(value)
+
+
+def _as_option(value: object) -> str:
+    if not (isinstance(value, str) and value.startswith("-")):
+        raise ArgumentTypeError(f'options: expected a word such as "-DGPU", not {value!r:.60}')
+    if value.startswith(("-I", "--include-path", "-include", "--pre-include")):
+        raise ArgumentError(f"options: headers come from the folders of include=, and not by {value}")
+    return value

@@ -5,8 +5,9 @@ from __future__ import annotations
 import hashlib
 import os
 import re
+from collections.abc import Callable, Sequence
 from contextlib import suppress
-from functools import lru_cache
+from functools import cache, lru_cache
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -73,15 +74,33 @@ def compile_source(
 ) -> Compiled:
     """Compile the kernel that the C++ expression `name` stands for. This needs no GPU."""
     libraries.load("nvrtc")
-    from cuda.bindings import nvrtc
-
     if _OWN_HEADER.search(source):  # the key would not cover the text of included files
         return _compile(source, name, capability, options)
-    key = nvrtc.nvrtcVersion()[1:], source, name, capability, options
+    request = source, name, capability, options
+    return _kept(request, lambda: _compile(*request))
+
+
+def compile_with_headers(
+    source: str,
+    name: str,
+    capability: tuple[int, int],
+    headers: Sequence[tuple[str, str]],
+    flags: Sequence[str],
+) -> Compiled:
+    """The same, with each header's name and text, and with options in NVRTC's own words."""
+    libraries.load("nvrtc")
+    request = source, name, capability, tuple(headers), tuple(flags)
+    return _kept(request, lambda: _compile_with_headers(*request))
+
+
+def _kept(request: tuple[object, ...], build: Callable[[], Compiled]) -> Compiled:
+    from cuda.bindings import nvrtc
+
+    key = nvrtc.nvrtcVersion()[1:], *request
     if entry := stored(key):
         symbol, _, cubin = entry.partition(b"\0")
         return Compiled(symbol.decode(), cubin)
-    compiled = _compile(source, name, capability, options)
+    compiled = build()
     store(key, compiled.symbol.encode() + b"\0" + compiled.cubin)
     return compiled
 
@@ -99,8 +118,65 @@ def _compile(source: str, name: str, capability: tuple[int, int], options: Optio
     try:
         code = Program(source, "c++", settings).compile("cubin", name_expressions=(name,))
     except Exception as error:  # cuda.core does not export the class
-        raise CompileError(f"{name} does not compile: {error}") from None
+        raise _failure(name, str(error)) from None
     return Compiled(code.symbol_mapping[name].decode(), bytes(code.code))
+
+
+def _compile_with_headers(
+    source: str,
+    name: str,
+    capability: tuple[int, int],
+    headers: tuple[tuple[str, str], ...],
+    flags: tuple[str, ...],
+) -> Compiled:
+    """cuda.core takes neither headers from memory nor plain options, so this calls NVRTC itself."""
+    from cuda.bindings import nvrtc
+
+    def call(function: str, *arguments: object) -> Any:  # noqa: ANN401 (whatever it returns)
+        status, *results = getattr(nvrtc, function)(*arguments)
+        if status:
+            raise _failure(name, f"{function} gave {status.name}")
+        return results[0] if results else None
+
+    def fetched(what: str) -> bytes:
+        buffer = bytearray(call(f"nvrtcGet{what}Size", program))
+        call(f"nvrtcGet{what}", program, buffer)
+        return bytes(buffer)
+
+    names = [header.encode() for header, _ in headers]
+    texts = [os.fsencode(text) for _, text in headers]
+    words = [os.fsencode(flag) for flag in ("-arch=sm_{}{}".format(*capability), *flags)]
+    program = call("nvrtcCreateProgram", os.fsencode(source), b"source.cu", len(names), texts, names)
+    try:
+        call("nvrtcAddNameExpression", program, name.encode())
+        if nvrtc.nvrtcCompileProgram(program, len(words), words)[0]:
+            raise _failure(name, fetched("ProgramLog").decode(errors="replace"))
+        symbol = call("nvrtcGetLoweredName", program, name.encode()).decode()
+        if not (cubin := fetched("CUBIN")):
+            raise _failure(name, "with these options NVRTC makes no machine code")
+        return Compiled(symbol, cubin)
+    finally:
+        nvrtc.nvrtcDestroyProgram(program)
+
+
+def _failure(name: str, log: str) -> CompileError:
+    text = log.replace("\0", "").strip()  # NVRTC counts the end of its string into the log
+    return CompileError(f"{name} does not compile: {text}")
+
+
+@cache
+def header_folder(part: str) -> str | None:
+    """Where the headers of a part of CUDA are, by cuda.pathfinder's name for it."""
+    from cuda.pathfinder import find_nvidia_header_directory
+
+    folder: str | None = find_nvidia_header_directory(part)
+    return folder
+
+
+def header_folders() -> list[str]:
+    """The folders of the headers that device code may include, as far as they are installed."""
+    folders = map(header_folder, ("cudart", "cccl", "curand", "nvcc"))
+    return list(dict.fromkeys(filter(None, folders)))
 
 
 def load(compiled: Compiled, device: int) -> int:

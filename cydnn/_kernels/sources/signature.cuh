@@ -1,4 +1,4 @@
-// Follows a caller's source, and writes its kernel's parameter types into the cubin for _kernel.py.
+// Follows a caller's source, and writes its kernel's parameter types into the cubin for parameters.py.
 
 struct __half;
 struct __nv_bfloat16;
@@ -7,7 +7,8 @@ namespace cydnn_signature {
 
 struct Parameter {
     bool is_pointer, is_const;
-    char kind, unused;
+    char kind;
+    bool is_enum;
     int size;
 };
 
@@ -31,10 +32,14 @@ template <> constexpr char kind<unsigned long long> = 'u';
 template <typename T, char KIND = kind<T>> constexpr int known_size = sizeof(T);
 template <typename T> constexpr int known_size<T, '?'> = 0;
 
-template <typename T> constexpr Parameter parameter = {false, false, kind<T>, 0, sizeof(T)};
+template <typename T, bool = __is_enum(T)> constexpr Parameter value = {false, false, kind<T>, 0, sizeof(T)};
+template <typename T> constexpr Parameter value<T, true> = {false, false, kind<__underlying_type(T)>, true, sizeof(T)};
+
+template <typename T> constexpr Parameter parameter = value<T>;
 template <typename T> constexpr Parameter parameter<T*> = {true, false, kind<T>, 0, known_size<T>};
 template <typename T> constexpr Parameter parameter<const T*> = {true, true, kind<T>, 0, known_size<T>};
 
+template <typename Function> __device__ Function* pointer_to(Function*);
 template <typename Function> struct Signature;
 template <typename... Parameters>
 struct Signature<void (*)(Parameters...)> {
@@ -46,4 +51,4 @@ struct Signature<void (*)(Parameters...)> {
 }  // namespace cydnn_signature
 
 #define CYDNN_DESCRIBE(...) \
-    __device__ cydnn_signature::Signature<decltype(&__VA_ARGS__)> cydnn_described;
+    __device__ cydnn_signature::Signature<decltype(cydnn_signature::pointer_to(__VA_ARGS__))> cydnn_described;

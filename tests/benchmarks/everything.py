@@ -17,6 +17,7 @@ TITLES = {
     "norms": "Layer, RMS and group norm",
     "search_quality": "Search",
     "host_time": "Host time of one call",
+    "ported_step": "A ported program",
     "first_call": "Checking an engine",
     "kernels": "Kernels",
     "batch_norm": "Batch normalisation",

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from pathlib import Path
 
-from generator import calls, modules, private, stubs
+from generator import calls, modules, parameters, private, stubs
 from generator.model import LIBRARIES, PUBLIC
 from generator.tables import read_tables
 
@@ -19,6 +19,7 @@ def generate(root: Path) -> None:
         folder / "types.py": modules.types(api),
         folder / "kinds.py": modules.kinds(api),
         folder / "classes.py": modules.classes(api),
+        folder / "parameters.py": parameters.module(api),
     }
     for name in LIBRARIES:
         part = whole.only(name)

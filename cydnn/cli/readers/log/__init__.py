@@ -9,21 +9,16 @@ from typing import IO, NamedTuple
 
 from cydnn.cli.readers.log import calls, overlaps
 from cydnn.cli.readers.log.calls import Call
-from cydnn.cli.readers.log.records import CLOSING, OPENING, spans
+from cydnn.cli.readers.log.entries import DAMAGED
+from cydnn.cli.readers.log.records import CALLER, CLOSING, FUNCTION, OPENING, spans
+from cydnn.cli.readers.log.trials import FINDS, Searches
 from cydnn.cli.values import InputError, Warn
 from cydnn.cli.workload import Request
 
 _SIGN = re.compile(rb"[IWE]! CuDNN \(v\d|i! +\w+: (?:type|location)=|i! Process=\d")
-_FUNCTION = re.compile(rb"! CuDNN \(v[\d ]*+\) function (\w+)\(\) called")
 _EXECUTIONS = {name.encode(): name for name in calls.EXECUTIONS}
 _LINE = re.compile(calls.LINE)
-_FINDS = [
-    f"cudnnFindConvolution{direction}Algorithm{end}".encode()
-    for direction in ("Forward", "BackwardData", "BackwardFilter")
-    for end in ("", "Ex")
-]
-_WATCHED = {*_EXECUTIONS, *_FINDS, b"cudnnSetStream"}
-_CALLER = re.compile(rb"! Process=(\d+; Thread=\d+); GPU=\w+; Handle=(\w+); StreamId=([\w()]+)[ .]")
+_WATCHED = {*_EXECUTIONS, *FINDS, b"cudnnSetStream"}
 _DESCRIPTOR = re.compile(rb"Desc: type=(?:cudnnConvolution|cudnnRNN|CUDNN_BACKEND_CONV)")
 _ADDRESS = re.compile(rb"=0x[0-9a-f]+")
 _MEMORY = 8 << 20
@@ -82,46 +77,19 @@ class _Reader:
         return self._lines.get(repr(matches), lambda: overlaps.untangle(matches, self.lines))
 
 
-class _Searches:
-    """Tells the trials of cudnnFind*, some of which are logged just like the program's own calls.
-
-    They come on the thread and the handle of the search, in pairs: one on a stream that it makes
-    for them, and one on the handle's own.
-    """
-
-    def __init__(self) -> None:
-        self._last: dict[bytes, tuple[bytes, bytes, bytes]] = {}
-
-    def begin(self, thread: bytes, handle: bytes, stream: bytes) -> None:
-        if len(self._last) > _HELD:
-            del self._last[next(iter(self._last))]
-        self._last[thread] = handle, stream, stream
-
-    def end(self, thread: bytes) -> None:
-        self._last.pop(thread, None)
-
-    def is_trial(self, thread: bytes, handle: bytes, stream: bytes) -> bool:
-        searching, own, latest = self._last.get(thread, (None, b"", b""))
-        if handle == searching and not stream == latest == own:
-            self._last[thread] = handle, own, stream
-            return True
-        self.end(thread)
-        return False
-
-
 def _executions(stream: IO[bytes]) -> Iterator[_Execution]:
     """What each record ran. An error's record has a caller and no results."""
-    reader, searches = _Reader(), _Searches()
+    reader, searches = _Reader(), Searches()
     for line, text in spans(stream):
         if text.count(OPENING) > 1:
-            if any(name in _EXECUTIONS for name in _FUNCTION.findall(text)):
+            if any(name in _EXECUTIONS for name in FUNCTION.findall(text)):
                 yield _Execution(line, None, reader.overlapping(text))
             continue
-        header = _FUNCTION.search(text)
+        header = FUNCTION.search(text)
         end = text.find(CLOSING, header.end()) if header else 0
         if header and header[1] in _WATCHED:
             name, severity = header[1], text[header.start() - 1 : header.start()]
-            closing = _CALLER.match(text, end) if end > 0 else None
+            closing = CALLER.match(text, end) if end > 0 else None
             function, body = _EXECUTIONS.get(name), text[header.end() : end if end > 0 else None]
             caller = (name, closing[1]) if closing else None
             if severity == b"E" and function:
@@ -131,14 +99,14 @@ def _executions(stream: IO[bytes]) -> Iterator[_Execution]:
             elif function and not (closing and searches.is_trial(*closing.groups())):
                 results = reader.record(function, body)
                 if results or end < 0:
-                    yield _Execution(line, caller, results or [calls.DAMAGED])
+                    yield _Execution(line, caller, results or [DAMAGED])
             elif closing and name == b"cudnnSetStream":
                 searches.end(closing[1])
             elif closing and not function:
                 searches.begin(*closing.groups())
         # What follows a record's end, and has a descriptor, is a call that lost its start.
         if 0 <= end < len(text) - 256 and _DESCRIPTOR.search(text, end):
-            yield _Execution(line + text.count(b"\n", 0, end), None, [calls.DAMAGED])
+            yield _Execution(line + text.count(b"\n", 0, end), None, [DAMAGED])
 
 
 def _batches(stream: IO[bytes]) -> Iterator[list[_Execution]]:

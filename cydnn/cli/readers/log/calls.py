@@ -14,11 +14,11 @@ from cydnn._calls.families.rnn import BIAS, CELL
 from cydnn._calls.generated import types as t
 from cydnn._calls.options import DATA_TYPE, FORMAT, MATH_TYPE, Option
 from cydnn.cli.kinds import KINDS
+from cydnn.cli.readers.log.entries import DAMAGED, INDENT, Entry, Unreadable, parse
 from cydnn.cli.values import Fields, padded
 from cydnn.runtime.errors import Error
 from cydnn.runtime.layouts import Ints, Layout, packed_strides
 
-INDENT = 4
 BACKEND, RNN = "cudnnBackendExecute", "cudnnRNNForward"
 FUSED = "cudnnConvolutionBiasActivationForward"
 # The convolutions, with their descriptors in the order of the log.
@@ -33,7 +33,6 @@ RNNS = tuple(RNN + end for end in ("", "Inference", "Training", "InferenceEx", "
 EXECUTIONS = (*LEGACY, BACKEND, *RNNS)
 OPERATION = "CUDNN_BACKEND_OPERATION_"
 
-DAMAGED = "skipped a record that is cut off, or broken by other output"
 MISFIT = "skipped a call whose tensors do not fit each other"
 
 # The fields that are read of each kind of descriptor, in the order of the log.
@@ -50,10 +49,6 @@ FIELDS = {
 _NAMES = "|".join(sorted({"fwdMode", "seqLength", *" ".join(FIELDS.values()).split()}))
 # A line that matters, without its "i!". One that other output has broken does not match.
 LINE = rf"i!( {{5,}}+(?:(?:{_NAMES}): type=\w++; val=[^;!\n]*+;|\w+Desc:|\w++: type={OPERATION}\w+))"
-
-
-class Unreadable(Exception):
-    """A call that gives no problem. The message is the warning."""
 
 
 @dataclass(frozen=True, eq=False)
@@ -101,29 +96,19 @@ class Section(dict[str, "str | Section"]):
         return self.section(f"d{name}" if f"d{name}" in self else name)
 
 
-def split_line(line: str) -> tuple[int, str, str]:
-    """The depth, the name, and the value, which for a section is its type or nothing."""
-    name, _, rest = line.partition(":")
-    return name.count(" "), name.strip(), rest.rpartition("=")[2].rstrip(";")
-
-
-def _parse(lines: Sequence[str]) -> tuple[Section, list[Section]]:
-    """The arguments, and a graph's operations. A name that repeats spoils its entry."""
-    root, operations = Section(), []
-    path = [(1, root)]
-    for depth, name, value in map(split_line, lines):
-        while path[-1][0] >= depth:
-            path.pop()
-        parent, entry = path[-1][1], Section() if name.endswith("Desc") else value
-        if value.startswith(OPERATION):
-            operations.append(Section(operation=value))
-            path.append((depth, operations[-1]))
-        elif isinstance(entry, Section):
-            path.append((depth, entry))
-            parent[name] = Section() if name in parent else entry
-        elif depth <= path[-1][0] + INDENT:
-            parent[name] = value if parent.get(name, value) == value else ""
-    return root, operations
+def _fill(section: Section, parent: Entry, operations: list[Section]) -> Section:
+    """Put the entries in the section, and a graph's operations apart. A name that repeats is spoilt."""
+    for entry in parent.entries:
+        if entry.type.startswith(OPERATION):
+            operations.append(Section(operation=entry.type))
+            _fill(operations[-1], entry, operations)
+        elif entry.name.endswith("Desc"):
+            inner = _fill(Section(), entry, operations)
+            section[entry.name] = Section() if entry.name in section else inner
+        elif entry.depth <= parent.depth + INDENT:
+            text = entry.text or ""
+            section[entry.name] = text if section.get(entry.name, text) == text else ""
+    return section
 
 
 def formats_of(shape: Ints, strides: Ints) -> list[str]:
@@ -268,7 +253,8 @@ def _checked(kind: str, fields: Fields, notes: dict[str, bool], regular: bool = 
 
 
 def _calls(function: str, lines: Sequence[str]) -> Iterator[Call]:
-    arguments, operations = _parse(lines)
+    operations: list[Section] = []
+    arguments = _fill(Section(), parse(lines), operations)
     if function in RNNS:
         yield _rnn(function, arguments)
     elif function in LEGACY:

@@ -14,7 +14,8 @@ from operator import and_
 from typing import NamedTuple
 
 from cydnn.cli.readers.log import calls
-from cydnn.cli.readers.log.calls import BACKEND, FIELDS, INDENT, LEGACY, RNN, Call, split_line
+from cydnn.cli.readers.log.calls import BACKEND, FIELDS, LEGACY, RNN, Call
+from cydnn.cli.readers.log.entries import INDENT, split_line
 
 MIXED = "skipped a call whose lines are mixed with another thread's, and cannot be told apart"
 # The lines that matter here: those of `calls.LINE`, and where records and plans begin and end.

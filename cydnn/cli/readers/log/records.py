@@ -16,6 +16,9 @@ from cydnn.cli.values import InputError
 
 MAX_LINE = 4 << 20
 OPENING, CLOSING = b"! CuDNN (v", b"! Process="
+FUNCTION = re.compile(rb"! CuDNN \(v[\d ]*+\) function (\w+)\(\) called")
+# The thread, the handle and the stream.
+CALLER = re.compile(rb"! Process=(\d+; Thread=\d+); GPU=\w+; Handle=(\w+); StreamId=([\w()]+)[ .]")
 
 _BLOCK = 1 << 20
 # A record that is still open after this many bytes was cut off.

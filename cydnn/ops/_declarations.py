@@ -30,6 +30,10 @@ _ATTRIBUTES = {
     *("__launch_bounds__", "__cluster_dims__", "__maxnreg__"),
 }
 _NUMBERS = {"bool", "char", "short", "int", "long", "unsigned", "float", "double", "size_t", "auto"}
+_AFTER_PARAMETERS = {
+    *("const", "volatile", "noexcept", "throw", "override", "final", "try", "requires"),
+    "__attribute__",
+}
 _AFTER_A_NAME = {";", ",", "=", "[", "{", ":", "("}
 
 
@@ -222,6 +226,8 @@ class Reader:
             return False
         if words[-1] in self.macros and after not in ("{", "const"):
             return after == ";" and len(words) > 1
+        if after.isidentifier() and after not in _AFTER_PARAMETERS and after not in self.macros:
+            return False  # an attribute from a header that is not ours
         follows_class_key = len(words) > 1 and words[-2] in _CLASS_KEYS
         return not (follows_class_key or inside in ("*", "&") or inside[:1].isdigit())
 

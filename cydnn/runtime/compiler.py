@@ -144,9 +144,10 @@ def _compile_with_headers(
         return bytes(buffer)
 
     names = [header.encode() for header, _ in headers]
-    texts = [os.fsencode(text) for _, text in headers]
+    texts = [text.encode(errors="replace") for _, text in headers]
     words = [os.fsencode(flag) for flag in ("-arch=sm_{}{}".format(*capability), *flags)]
-    program = call("nvrtcCreateProgram", os.fsencode(source), b"source.cu", len(names), texts, names)
+    main = source.encode(errors="replace")
+    program = call("nvrtcCreateProgram", main, b"source.cu", len(names), texts, names)
     try:
         call("nvrtcAddNameExpression", program, name.encode())
         if nvrtc.nvrtcCompileProgram(program, len(words), words)[0]:

@@ -201,6 +201,13 @@ def test_nvidias_headers_and_std_serve_a_kernel(write, head, statement):
     assert kernel._compile((9, 0)).symbol == "_Z1kPf"
 
 
+def test_a_member_after_an_unknown_macro_keeps_its_place(write):
+    path = write(
+        "struct S { char a; WIDE(N) char b; }; __global__ void k(double* y) { *y = sizeof(S); }"
+    )
+    assert values_of(load(path, options=["-DWIDE(n)=alignas(n)", "-DN=8"])) == [16]
+
+
 def test_options_reach_the_preprocessor(write):
     path = write("""typedef short Narrow;
         #ifdef GPU

@@ -9,7 +9,7 @@ from typing import Any, Generic, NamedTuple, TypeVar
 
 from cydnn.cli.readers.listing import FORMAT_VERSION, json_in
 from cydnn.cli.readers.source import GiB, Source
-from cydnn.cli.results import OUTCOME, Ceilings, Environment, Result, Run
+from cydnn.cli.results import OUTCOME, Ceilings, Environment, Result, Run, Use
 from cydnn.cli.text import printable
 from cydnn.cli.values import InputError, Value, shown
 from cydnn.cli.workload import MAX_PROBLEMS
@@ -40,8 +40,16 @@ def _record(result: Result) -> dict[str, object]:
     record["count"] = result.count
     if result.was_run:
         record |= {key: getattr(result, key) for key in OUTCOME}
-        record["candidates"] = [candidate._record() for candidate in result.candidates]
+        record["candidates"] = _candidate_records(result)
     return record
+
+
+def _candidate_records(result: Result) -> list[dict[str, object]]:
+    """0.1.0 takes any new key of a problem for one of its fields, and ignores a candidate's."""
+    records = [candidate._record() for candidate in result.candidates]
+    for index, calls in result.used:
+        records[index]["used"] = records[index].get("used", 0) + calls
+    return records
 
 
 class _Form(NamedTuple, Generic[T]):
@@ -153,6 +161,7 @@ def _result(problem: _Object) -> Result:
     result = Result(kind, fields, name, problem.get("count", _WHOLE))
     if problem.raw.keys().isdisjoint(OUTCOME):
         return result
+    rows = problem.children("candidates")
     result = replace(
         result,
         was_run=True,
@@ -160,11 +169,12 @@ def _result(problem: _Object) -> Result:
         command=problem.get("command", _TEXT),
         flops=problem.get("flops", _WHOLE),
         bytes=problem.get("bytes", _WHOLE),
-        candidates=[_candidate(row) for row in problem.children("candidates")],
+        candidates=[_candidate(row) for row in rows],
         find=problem.nullable("find", _WHOLE),
         search_seconds=problem.get("search_seconds", _MEASURE),
         saved=problem.get("saved", _FLAG),
         failure=problem.nullable("failure", _TEXT),
+        used=tuple(Use(i, row.get("used", _WHOLE)) for i, row in enumerate(rows) if "used" in row.raw),
     )
     if result.find is not None and result.find >= len(result.candidates):
         raise InputError(f"{problem.place}.find is past the last candidate")

@@ -30,9 +30,20 @@ _BRIEF_DIRECTIONS = {
 }
 
 
+class Use(NamedTuple):
+    """A candidate that the user's program ran, by its index, and in how many calls."""
+
+    candidate: int
+    calls: int
+
+
 @dataclass(frozen=True)
 class Result:
-    """A problem, and if it was run, its candidates, best first. `find` is the index of Find's."""
+    """A problem, and if it was run, its candidates, best first. `find` is the index of Find's.
+
+    `used` has the program's own choices, if its log told them. A choice that could not be timed is a
+    candidate with a refusal and no time. Calls of `count` that `used` lacks had an unknown choice.
+    """
 
     kind: str
     fields: Fields
@@ -48,6 +59,7 @@ class Result:
     search_seconds: float = 0.0
     saved: bool = False
     failure: str | None = None
+    used: Sequence[Use] = ()
 
     @classmethod
     def of(cls, entry: Entry) -> Result:

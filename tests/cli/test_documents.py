@@ -9,8 +9,9 @@ import pytest
 from cydnn.cli import compare, documents
 from cydnn.cli.reports.html import page
 from cydnn.cli.reports.spreadsheet import csv_text
+from cydnn.cli.results import Use
 from cydnn.cli.values import InputError
-from support.results import candidate, document, listed, problem, varied
+from support.results import candidate, document, listed, problem, refused, varied
 
 ODD = [None, True, 0, -1, 1, 99, 10**29, 10**400, 0.0, 1e-320, 1e-59, 1e59, 1e308, float("nan")]
 ODD += [float("inf"), "", "<b>\ud800\x1b", [], [[]], [1], {}, {"a": {}}]
@@ -49,6 +50,7 @@ def test_a_document_comes_back_as_it_was_written(load, content, encoding):
         (document(problem(1, candidate(float("nan")))), "problems[0].candidates[0].gpu_time must be"),
         (document(problem(1, candidate(), find=1)), "find is past the last candidate"),
         (document(problem(1, candidate(choice={"magic": 1}))), "candidates[0] is not a candidate"),
+        (document(problem(1, candidate(used=-1))), "candidates[0].used must be a whole number"),
         (document(options={}), "environment.options has no 'workspace_limit'"),
         ({"format_version": 1, "problems": [problem()]}, "no environment"),
     ],
@@ -80,6 +82,13 @@ def test_identity_is_the_shapes_and_settings_alone():
     assert len({identity(listed(1)), identity(renamed)}) == 1
     for other in listed(2), listed(1, math_type="fma"), listed(1, kind="rnn"):
         assert identity(other) != identity(listed(1))
+
+
+def test_the_programs_own_choices_are_kept_with_their_candidates(load):
+    content = document(problem(1, candidate(10, 1), candidate(12, 2, used=5), refused() | {"used": 2}))
+    run = load(content)
+    assert run.results[0].used == (Use(candidate=1, calls=5), Use(candidate=2, calls=2))
+    assert json.loads(documents.json_text(run)) == content
 
 
 def places(value):

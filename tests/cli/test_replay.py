@@ -204,12 +204,13 @@ def test_no_text_of_a_log_reaches_the_script_and_no_damage_is_a_crash(name, tmp_
         (gzip.compress(SMALL)[:20], (), "gzip data is cut off"),
         (b"".join(records("legacy", "Create")), (), "no call that runs anything"),
         (SMALL + b"x" * (5 << 20), (), "at most 4 MiB"),
+        (SMALL.replace(b"\n", b"\r"), (), "lines end in CR alone"),
         (SMALL[:900], (), "there is nothing to replay"),
         (SMALL, ("--call", "2"), "the last call is 1"),
         (SMALL, ("--call", "0"), "numbered from 1"),
         (recorded("cudnn8"), ("--call", "7"), "cudnnRNNForwardTraining"),
     ],
-    ids=range(9),
+    ids=range(10),
 )
 def test_bad_input_is_named_with_status_2(log, flags, message, replay):
     text, error = replay(log, *flags, status=2)

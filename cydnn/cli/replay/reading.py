@@ -238,6 +238,8 @@ def _check_is_log(source: Source) -> None:
     for _ in range(readers.MAX_PREAMBLE // MiB):
         more = source.look(MiB)
         if recognises(window := window[-4096:] + more):
+            if b"\ri! " in window and b"\n" not in window:
+                raise InputError("its lines end in CR alone; save it with LF or CRLF")
             return
         if not more:
             break

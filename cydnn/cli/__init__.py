@@ -25,7 +25,9 @@ def _show_warning(message: object, *details: object, **more: object) -> None:
 
 def main(argv: Sequence[str] | None = None) -> int:
     """Run the command, and return its exit status."""
-    parser = argparse.ArgumentParser(prog="cydnn", description="Benchmark cuDNN, and port its programs.")
+    parser = argparse.ArgumentParser(
+        prog="cydnn", description="Benchmark cuDNN, and port its programs."
+    )
     parser.add_argument("--version", action="version", version=f"cydnn {cydnn.__version__}")
     commands = parser.add_subparsers(dest="command", required=True)
     for name, module in COMMANDS.items():

@@ -15,7 +15,7 @@ JOBS = min(len(os.sched_getaffinity(0)), 16)
 HOT = {
     *("call", "extents", "launch", "foreign", "tensors", "memory", "driver", "keys"),
     *("kept", "execution", "convolve", "operands", "launcher", "dispatch", "companion", "product"),
-    "runners",
+    *("runners", "uses"),
 }
 
 

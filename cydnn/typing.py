@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
+from ctypes import c_void_p
 from typing import (
     TYPE_CHECKING,
     Any,
@@ -76,7 +77,7 @@ class CoreDevice(Protocol):
 
 
 Array: TypeAlias = SupportsDLPack | SupportsCudaArrayInterface
-Buffer: TypeAlias = Array | int  # where a descriptor gives the layout, a bare address serves too
+Buffer: TypeAlias = Array | int | c_void_p  # where a descriptor gives the layout, an address serves too
 DTypeLike: TypeAlias = numpy.typing.DTypeLike | TorchDType
 DeviceLike: TypeAlias = int | str | TorchDevice | NumberedDevice | CoreDevice
 Format: TypeAlias = Literal["NCHW", "NHWC"]

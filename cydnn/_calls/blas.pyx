@@ -7,8 +7,8 @@ from cydnn._calls.handles cimport HandleBase
 from cydnn._calls.resources cimport Kind, Owner, Resource
 from cydnn.runtime.arrays cimport DeviceArray, new_array
 from cydnn.runtime.driver cimport CPU
-from cydnn.runtime.launch cimport look
-from cydnn.runtime.memory cimport View, dense_bytes, get_layout
+from cydnn.runtime.launch cimport is_shared, look
+from cydnn.runtime.memory cimport View, dense_bytes, get_layout, set_layout
 from cydnn.runtime.streams cimport Stream, default_stream, stream_at, to_stream
 
 import numbers
@@ -19,7 +19,7 @@ import numpy as np
 from cydnn._calls.families.blas import OnDevice, batch_alignment, lies_within
 from cydnn._calls.generated import kinds, types
 from cydnn._calls.marshal import as_member
-from cydnn.runtime import devices, driver, dtypes
+from cydnn.runtime import c_values, devices, driver, dtypes
 from cydnn.runtime.errors import ArgumentError, ArgumentTypeError, Error, StateError
 from cydnn.runtime.layouts import Layout
 from cydnn.typing import Array, DeviceLike, StreamLike
@@ -149,7 +149,7 @@ cdef void* on_handle(Call call, int at) except? NULL:
         handle.check_open()
         handle.refresh()
         call.begin(handle.queue, handle.ordered)
-        if handle._space is not None:
+        if handle._space is not None and not isinstance(handle._space, c_values.POINTERS):
             try:
                 call.take(handle._space, True)
             except Error as error:
@@ -209,8 +209,19 @@ cdef int check(View* view, void* address, object layout, bint write) except -1:
 def check_array(array: Array, layout: Layout) -> None:
     """Make sure that each element of `layout` lies in an array that a descriptor points to."""
     cdef View spare
-    cdef View* view = look(array, &spare)
-    check(view, view.data, layout, False)
+    cdef View* view
+    if not isinstance(array, c_values.POINTERS):
+        view = look(array, &spare)
+        check(view, view.data, layout, False)
+
+
+cdef int narrow(Call call, object array, char* address, object layout) except -1:
+    """Order only the layout's part of the array just taken. As in BLAS, `address` is its lowest."""
+    cdef View extent
+    if is_shared(call, array):
+        set_layout(&extent, layout)
+        call.narrow(&extent, address - <Py_ssize_t> layout.reach[0] * extent.itemsize)
+    return 0
 
 
 cdef void* buffer(Call call, int at, object layout, bint write) except? NULL:
@@ -220,6 +231,7 @@ cdef void* buffer(Call call, int at, object layout, bint write) except? NULL:
         check(view, address, layout, write)
     except Error as error:
         raise call.blame(at, error) from None
+    narrow(call, call.arguments[at], address, layout)
     # The slot is what the emulation and `apart` see: the first element, and never NULL.
     call._note(at, layout)
     if not layout.size:
@@ -268,7 +280,7 @@ cdef list addresses_of(Call call, object arrays, int count, object layout, bint 
         layout.dtype.itemsize, dict(zip(call.function.parameters, call.arguments)))
     if len(arrays) < count:
         raise ArgumentError(f"has {len(arrays)} arrays, and batchCount is {count}")
-    for index, array in enumerate(arrays[:count]):
+    for index, array in enumerate(map(c_values.plain_address, arrays[:count])):
         try:
             if type(array) is int and not 0 <= array < 1 << 64:
                 raise ArgumentError(f"{array} is not an address")
@@ -276,6 +288,7 @@ cdef list addresses_of(Call call, object arrays, int count, object layout, bint 
             addresses.append(array if view == NULL else <size_t> view.data)
             check(view, <void*> <size_t> addresses[index], layout, write)
             check_alignment(<void*> <size_t> addresses[index], alignment if layout.size else 1)
+            narrow(call, array, <char*> <size_t> addresses[index], layout)
         except Error as error:
             raise error._within(f"item {index}") from None
     if write and layout.size and len(set(addresses)) < count:
@@ -316,6 +329,8 @@ cdef void* moded(Call call, int at, bint read, bint write) except NULL:
     if not (write or layout.shape) and layout.dtype == FLOAT64:
         scalar.wide = call.real(at, False)
         return scalar
+    if read and not layout.shape and (layout.dtype.kind not in "iu" or type(given) is not int):
+        given = call.number(at)
     host = np.zeros(layout.shape, layout.dtype)
     try:
         if read and layout.shape:

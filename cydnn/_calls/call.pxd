@@ -52,6 +52,7 @@ cdef class Call(Launch):
     cdef unsigned long long integer(self, int at, long long low, unsigned long long high) except? 99
     cdef int member(self, int at, object enum) except? -1
     cdef double real(self, int at, bint single) except? -1
+    cdef object number(self, int at)
     cdef void* descriptor(self, int at, Kind kind, Mode mode, bint optional) except? NULL
     cdef void* _descriptor(self, int at, Kind kind, Mode mode, bint optional) except? NULL
     cdef int _use_kept(self, Resource holder) except -1
@@ -64,11 +65,12 @@ cdef class Call(Launch):
     cdef View* _buffer(self, int at, bint write, bint optional) except? NULL
     cdef void* tensor(self, int at, int bound, bint write, bint optional, int align) except? NULL
     cdef inline bint _take_exact(self, int at, PyObject* snapshot, bint write, int align) noexcept
-    cdef inline bint _take_aligned(self, int at, bint write, int align) noexcept
+    cdef inline bint _take_aligned(self, int at, bint write, int align, View* extent) noexcept
     cdef void* shaped(self, int at, Snapshot snapshot, str described_by, bint write, bint optional,
                       int align) except? NULL
     cdef void* block(self, int at, int bound, size_t nbytes, bint write, bint optional,
                      int align) except? NULL
+    cdef void* _aligned_stand_in(self, int at, size_t nbytes, int align) except NULL
     cdef void* computed(self, int at, bint write, bint optional, int align) except? NULL
     cdef int apart(self, int written, int read) except -1
     cdef size_t _filled(self, int at) except? 1

@@ -11,20 +11,20 @@ The methods that every call runs begin with the common case, on borrowed referen
 cimport cython
 from cpython.float cimport PyFloat_AS_DOUBLE
 from cpython.long cimport PyLong_AsLongLongAndOverflow
-from cpython.object cimport PyObject
+from cpython.object cimport PyObject, PyObject_TypeCheck, PyTypeObject
 from cpython.tuple cimport PyTuple_GET_ITEM
 from libc.float cimport FLT_MAX
 from libc.limits cimport INT_MAX, INT_MIN
 from libc.math cimport fabs, isfinite
 
 from cydnn._calls.extents cimport (
-    Snapshot, check_alignment, check_block, check_tensor, covers, snapshot_of)
+    Snapshot, check_alignment, check_block, check_tensor, covers, is_flat_with, snapshot_of)
 from cydnn._calls.functions cimport Function, clear_error_text, take_error_text
 from cydnn._calls.handles cimport HandleBase
 from cydnn._calls.resources cimport Kind, Resource
 from cydnn.runtime.arrays cimport DeviceArray
 from cydnn.runtime.driver cimport CPU
-from cydnn.runtime.launch cimport Launch, take_quickly
+from cydnn.runtime.launch cimport Launch, is_shared, take_part_quickly
 from cydnn.runtime.memory cimport View
 from cydnn.runtime.streams cimport to_stream
 
@@ -34,7 +34,7 @@ import numpy as np
 
 from cydnn._calls import dry_calls, failures, marshal
 from cydnn._calls.generated import kinds
-from cydnn.runtime import dtypes
+from cydnn.runtime import c_values, dtypes
 from cydnn.runtime.errors import (
     ArgumentError, ArgumentTypeError, Error, OutOfMemoryError, RangeError, StateError)
 from cydnn.runtime.layouts import Layout
@@ -45,6 +45,10 @@ cdef enum:
     PADDING = 64
 
 cdef Kind HANDLE = kinds.Handle
+cdef object VOID_POINTER, TYPED_POINTER
+VOID_POINTER, TYPED_POINTER = c_values.POINTERS
+# The tables whose workspace may carry values from one call to the next.
+cdef tuple LASTING_WORKSPACES = ("attend", "rnn_passes")
 
 
 cdef Call begin(Function function, tuple arguments):
@@ -100,7 +104,7 @@ cdef class Call(Launch):
         given = self.arguments[at]
         if not isinstance(given, int) or type(given) is bool:
             try:
-                given = operator.index(given)
+                given = operator.index(c_values.plain_int(given))
             except TypeError:
                 raise self.blame(at, ArgumentTypeError(
                     f"expected an int, not {type(given).__name__}")) from None
@@ -125,7 +129,7 @@ cdef class Call(Launch):
             value = PyFloat_AS_DOUBLE(<object> PyTuple_GET_ITEM(self.arguments, at))
             if fabs(value) <= FLT_MAX:
                 return value
-        given = self.arguments[at]
+        given = self.number(at)
         if type(given) not in (float, int) and not marshal.is_number(given):
             raise self.blame(at, ArgumentTypeError(f"expected a number, not {type(given).__name__}"))
         try:
@@ -135,6 +139,21 @@ cdef class Call(Launch):
         if single and fabs(value) > FLT_MAX and isfinite(value):
             raise self.blame(at, RangeError(f"{given} does not fit a C float"))
         return value
+
+    cdef object number(self, int at):
+        """The argument; or if it holds one number as C would, such as a `c_float`, that number."""
+        cdef int overflow = 0
+        given = self.arguments[at]
+        if type(given) is float or (
+                type(given) is int and -2 <= PyLong_AsLongLongAndOverflow(given, &overflow) < 1 << 16):
+            return given
+        try:
+            number = c_values.plain_number(given)
+        except Error as error:
+            raise self.blame(at, error) from None
+        if number is not given:
+            replace_argument(self, at, number)
+        return number
 
     cdef void* descriptor(self, int at, Kind kind, Mode mode, bint optional) except? NULL:
         cdef PyObject* given = PyTuple_GET_ITEM(self.arguments, at)
@@ -172,7 +191,8 @@ cdef class Call(Launch):
             self.nested = []
         for key, things in holder._kept.items():
             for thing in things if type(things) is list else (things,):
-                if isinstance(thing, HandleBase) or thing is None or type(thing) is int:
+                if (isinstance(thing, HandleBase) or thing is None or type(thing) is int
+                        or is_c_pointer(thing)):
                     continue
                 if not isinstance(thing, Resource):
                     try:
@@ -250,6 +270,8 @@ cdef class Call(Launch):
             return NULL
         dtype = self.snapshot(typed_by).layout.dtype if typed_by >= 0 else self._run(
             self.function.hook(self.function.parameters[at]), False)
+        if dtype.kind not in "iu" or not isinstance(given, (int, np.integer)):
+            given = self.number(at)
         try:
             data = dtypes.as_element(given, dtype).tobytes() + bytes(PADDING)
         except Error as error:
@@ -263,6 +285,9 @@ cdef class Call(Launch):
         cdef Slot* slot = &self.slots[at]
         given = self.arguments[at]
         slot.is_buffer, slot.bound = 1, -1
+        if is_c_pointer(given):
+            given = c_values.plain_address(given)
+            replace_argument(self, at, given)
         if type(given) is int:
             slot.address = <void*> <size_t> self.integer(at, 0, <size_t> -1)
         elif given is not None:
@@ -285,20 +310,24 @@ cdef class Call(Launch):
         return self.slots[at].address
 
     cdef inline bint _take_exact(self, int at, PyObject* snapshot, bint write, int align) noexcept:
-        """Take a `DeviceArray` that has just the snapshot's type and strides."""
+        """Take a `DeviceArray` of the snapshot's type that has just its strides, or is flat."""
         cdef PyObject* given = PyTuple_GET_ITEM(self.arguments, at)
         if type(<object> given) is not DeviceArray or <object> snapshot is None:
             return False
         cdef View* view = &(<DeviceArray> given).geometry
         cdef View* wanted = &(<Snapshot> snapshot).wanted
-        return (view.dtype == wanted.dtype and covers(view, wanted)
-                and not (write and (<Snapshot> snapshot).overlaps)
-                and self._take_aligned(at, write, max(align, view.itemsize)))
+        if view.dtype != wanted.dtype or (write and (<Snapshot> snapshot).overlaps):
+            return False
+        if not covers(view, wanted) and (wanted.ndim == 1 or (<Snapshot> snapshot).backwards
+                                         or not is_flat_with(view, (<Snapshot> snapshot).nbytes)):
+            return False
+        return self._take_aligned(at, write, max(align, view.itemsize), wanted)
 
-    cdef inline bint _take_aligned(self, int at, bint write, int align) noexcept:
+    cdef inline bint _take_aligned(self, int at, bint write, int align, View* extent) noexcept:
         cdef PyObject* given = PyTuple_GET_ITEM(self.arguments, at)
         cdef char* address = (<DeviceArray> given).geometry.data
-        if <size_t> address & (align - 1) or not take_quickly(self, <DeviceArray> given, write):
+        if <size_t> address & (align - 1) or not take_part_quickly(
+                self, <DeviceArray> given, write, extent):
             return False
         self.slots[at].address, self.slots[at].is_buffer, self.slots[at].bound = address, 1, -1
         return True
@@ -322,6 +351,8 @@ cdef class Call(Launch):
             check_alignment(address, max(align, snapshot.wanted.itemsize))
         except Error as error:
             raise self.blame(at, error) from None
+        if is_shared(self, <object> PyTuple_GET_ITEM(self.arguments, at)):
+            self.narrow(&snapshot.wanted, <char*> address)
         return address
 
     cdef void* block(self, int at, int bound, size_t nbytes, bint write, bint optional,
@@ -331,15 +362,19 @@ cdef class Call(Launch):
         cdef View* view
         if type(<object> given) is DeviceArray:
             view = &(<DeviceArray> given).geometry
-            if (view.ndim == 1 and view.strides[0] == 1
-                    and <size_t> (view.shape[0] * view.itemsize) >= nbytes
-                    and self._take_aligned(at, write, align)):
+            if is_flat_with(view, nbytes) and self._take_aligned(
+                    at, write, align, NULL if bound >= 0 or (<DeviceArray> given).is_pointer else view):
+                if bound >= 0 and is_shared(self, <object> given):
+                    self.narrow_to_run(view.data, nbytes)
                 self.slots[at].bound = bound
                 return view.data
         view = self._buffer(at, write, optional)
         cdef void* address = self.slots[at].address
         described_by = <str> self.function.parameters[bound] if bound >= 0 else "the call"
         self.slots[at].bound = bound
+        # Only a size that the library is told bounds what it touches. One of ours is a minimum.
+        if bound >= 0 and is_shared(self, <object> PyTuple_GET_ITEM(self.arguments, at)):
+            self.narrow_to_run(<char*> address, nbytes)
         if nbytes == 0:
             return address
         try:
@@ -347,9 +382,26 @@ cdef class Call(Launch):
                 check_block(view, nbytes, described_by)
             elif address == NULL and bound >= 0:
                 raise ArgumentError(f"is NULL, and {described_by} is {nbytes}")
-            check_alignment(address, align)
+            if <size_t> address & (align - 1):
+                return self._aligned_stand_in(at, nbytes, align)
         except Error as error:
             raise self.blame(at, error) from None
+        return address
+
+    cdef void* _aligned_stand_in(self, int at, size_t nbytes, int align) except NULL:
+        """The handle's own workspace, for one that is not aligned. Any other buffer is refused.
+
+        C programs cut workspaces at any byte. Some of cuDNN's kernels take that, and others fault.
+        """
+        if (self.handle is None or self.handle.kind is not HANDLE
+                or self.function.parameters[at].lower() != "workspace"
+                or self.function.family in LASTING_WORKSPACES):
+            check_alignment(self.slots[at].address, align)
+        buffer = self.handle.scratch.lend(self, nbytes, self.handle.token)
+        if self.capturing:
+            self.handle._pin(buffer)
+        cdef void* address = self.take(buffer, True).data
+        check_alignment(address, align)
         return address
 
     cdef void* computed(self, int at, bint write, bint optional, int align) except? NULL:
@@ -558,6 +610,17 @@ cdef class Call(Launch):
             if self.function.has_contents:
                 written.snapshot = snapshot_of(self._run(self.function.hook("contents"), False))
         return 0
+
+
+cdef inline bint is_c_pointer(object given) noexcept:
+    return (PyObject_TypeCheck(given, <PyTypeObject*> VOID_POINTER)
+            or PyObject_TypeCheck(given, <PyTypeObject*> TYPED_POINTER))
+
+
+cdef int replace_argument(Call call, int at, object plain) except -1:
+    """Let the table's expressions, and whatever keeps the argument, see its plain form."""
+    call.arguments = (*call.arguments[:at], plain, *call.arguments[at + 1:])
+    return 0
 
 
 cdef inline bint is_ready(Resource resource, Kind kind) noexcept:

@@ -19,6 +19,12 @@ cdef int check_block(View* given, size_t nbytes, str described_by) except -1
 cdef int check_alignment(void* address, size_t alignment) except -1
 
 
+cdef inline bint is_flat_with(View* given, size_t nbytes) noexcept:
+    """Whether the array is one run of at least `nbytes`, as a typed pointer is."""
+    return (given.ndim == 1 and given.strides[0] == 1
+            and <size_t> (given.shape[0] * given.itemsize) >= nbytes)
+
+
 cdef inline bint covers(View* given, View* wanted) noexcept:
     """Whether the array has the descriptor's strides, and is at least as long on each axis."""
     cdef int axis

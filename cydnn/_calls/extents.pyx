@@ -86,7 +86,8 @@ cdef int check_tensor(View* given, Snapshot snapshot, str described_by) except -
     elif given.dtype != UINT8 and given.dtype != INT8:
         raise ArgumentTypeError(
             f"the array is {get_layout(given).dtype}, and {described_by} says "
-            f"{snapshot.layout.dtype}; convert the array, or change the descriptor")
+            f"{snapshot.layout.dtype}; convert the array, or change the descriptor, or cast a pointer "
+            f"with as_pointer")
     if snapshot.backwards:
         raise ArgumentError(f"{described_by} has the negative strides {snapshot.layout.strides}, which "
                             f"reach below a buffer's start; pass an array with those strides")

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import operator
 import struct
+import warnings
 from enum import IntEnum
 from functools import cache
 from typing import Any
@@ -15,8 +16,34 @@ from cydnn.runtime.errors import ArgumentError, ArgumentTypeError, RangeError
 class CEnum(IntEnum):
     """The base of the C enums."""
 
+    def __init_subclass__(cls) -> None:
+        # Only statuses pay for a comparison in Python. Set this late, it leaves their hash alone.
+        if cls.__name__.endswith("Status_t"):
+            cls.__eq__, cls.__ne__ = _status_equals, _status_differs  # type: ignore[method-assign, assignment]
+
     def __repr__(self) -> str:
         return self.name
+
+
+def _status_equals(status: CEnum, other: object) -> bool:
+    _warn_of_none(status, other)
+    return int.__eq__(status, other)
+
+
+def _status_differs(status: CEnum, other: object) -> bool:
+    _warn_of_none(status, other)
+    return int.__ne__(status, other)
+
+
+def _warn_of_none(status: CEnum, other: object) -> None:
+    """C's `if (call(...) != SUCCESS)` compares None with a status, and takes success for failure."""
+    if other is None:
+        warnings.warn(
+            f"None is compared with {status!r}, and they never are equal. A call returns no status, "
+            f"and raises if it fails: drop the test, or catch cydnn.Error",
+            RuntimeWarning,
+            stacklevel=3,
+        )
 
 
 def as_member(enum: Any, value: int) -> Any:

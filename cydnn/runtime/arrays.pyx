@@ -3,8 +3,9 @@
 cimport cython
 
 from cydnn.runtime.driver cimport CPU, api, destroy
-from cydnn.runtime.memory cimport ESCAPED, OURS, Memory, allocate, set_layout
+from cydnn.runtime.memory cimport ESCAPED, OURS, Memory, View, allocate, set_layout
 from cydnn.runtime.streams cimport Stream, any_capture, default_stream, to_stream
+from cydnn.runtime.uses cimport Region, region_of
 
 import numbers
 import operator
@@ -16,10 +17,10 @@ from numpy.typing import ArrayLike
 from cydnn.runtime import copies, devices, driver, export, memory
 from cydnn.runtime.dtypes import as_dtype
 from cydnn.runtime.errors import (
-    ArgumentError, ArgumentTypeError, ArrayIndexError, Error, ExportError, OutOfMemoryError, StateError,
-    host_memory)
+    ArgumentError, ArgumentTypeError, ArrayIndexError, ExportError, StateError)
 from cydnn.runtime.launch import locate
 from cydnn.runtime.layouts import Layout, as_format, as_ints, as_shape, layout_of_numpy
+from cydnn.runtime.staging import as_numpy, host_array, matches, staged
 from cydnn.typing import Array, DeviceLike, DTypeLike, Format, IntsLike, StreamLike
 
 if TYPE_CHECKING:
@@ -29,8 +30,6 @@ if TYPE_CHECKING:
 
 cdef enum:
     PORTABLE = 1
-
-cdef object POINTER = object()
 
 
 @cython.final
@@ -181,7 +180,7 @@ cdef class DeviceArray(Memory):
         set_layout(&result.geometry, result.layout)
         result.geometry.data = <char*> <size_t> (ghost.ctypes.data if ghost.size else self.ptr)
         result.geometry.device, result.geometry.readonly = self.geometry.device, self.geometry.readonly
-        result.allocation, result._owner = self.allocation, None if is_pointer(self) else self._owner
+        result.allocation, result._owner = self.allocation, self._owner
         return result
 
     def __getitem__(self, index: _Index | tuple[_Index, ...], /) -> "DeviceArray":
@@ -191,6 +190,9 @@ cdef class DeviceArray(Memory):
                     part is None or part is ... or isinstance(part, (int, np.integer, slice))):
                 raise ArgumentTypeError(
                     f"a DeviceArray takes ints and slices as indices, not {type(part).__name__}")
+            if self.is_pointer and isinstance(part, (int, np.integer)) and part < 0:
+                raise ArrayIndexError(f"C's p[{part}] lies before the pointer, and NumPy's near the "
+                                      f"end; write (p - {-part})[0] for the first")
         try:
             # With an ellipsis NumPy gives a view even of one element.
             ghost = self._ghost()[parts if ... in parts else (*parts, ...)]
@@ -285,6 +287,8 @@ cdef class DeviceArray(Memory):
         With `blocking=False` and a pinned `out` of the same strides, the copy is only enqueued.
         """
         cdef Stream queue = self._stream(stream)
+        cdef View* view = &self.geometry
+        cdef Region region
         if out is not None and not (isinstance(out, np.ndarray) and out.flags.writeable
                                     and (out.dtype, out.shape) == self.layout[:2]):
             raise ArgumentError(f"out must be a writable NumPy array of {self.dtype} {self.shape}")
@@ -294,8 +298,8 @@ cdef class DeviceArray(Memory):
             if self.allocation.reach == ESCAPED and blocking and not any_capture():
                 memory.synchronize(self.device)
             with driver.current(self.geometry.device):
-                for reader in self.allocation.readers or ():
-                    queue.follow(reader)  # a handle with sync=False may have written there
+                region = region_of(view.data, view.itemsize, view.ndim, view.shape, view.strides)
+                self.allocation.follow_readers(queue, &region)
         source = self if self.layout.dense else self.copy(stream=queue)
         direct = out is not None and matches(out, source.layout)
         host = out if direct else host_array(source.layout)
@@ -343,7 +347,7 @@ cdef class DeviceArray(Memory):
 
 
 cdef inline bint is_pointer(object thing) noexcept:
-    return type(thing) is DeviceArray and (<DeviceArray> thing)._owner is POINTER
+    return type(thing) is DeviceArray and (<DeviceArray> thing).is_pointer
 
 
 cdef DeviceArray pointer_like(DeviceArray array):
@@ -351,7 +355,7 @@ cdef DeviceArray pointer_like(DeviceArray array):
     if array.allocation.freed:
         raise StateError("the array's memory has been freed")
     cdef DeviceArray pointer = DeviceArray.__new__(DeviceArray)
-    pointer.geometry, pointer.allocation, pointer._owner = array.geometry, array.allocation, POINTER
+    pointer.geometry, pointer.allocation, pointer.is_pointer = array.geometry, array.allocation, True
     return pointer
 
 
@@ -399,54 +403,6 @@ cdef bint overlap(tuple first, tuple second) except -1:
         [address + end * layout.dtype.itemsize for end in layout.reach]
         for address, layout, _ in (first, second)]
     return a_low < b_high and b_low < a_high
-
-
-cdef bint matches(object host, object layout) except -1:
-    return host.dtype == layout.dtype and all([
-        size <= 1 or theirs == ours * host.itemsize
-        for size, ours, theirs in zip(layout.shape, layout.strides, host.strides)])
-
-
-cdef object host_array(object layout):
-    order = layout.order
-    try:
-        block = np.empty([layout.shape[axis] for axis in order], layout.dtype)
-    except MemoryError:
-        raise OutOfMemoryError(f"could not allocate {layout.nbytes:,} bytes of host memory") from None
-    return block.transpose([order.index(axis) for axis in range(len(order))])
-
-
-cdef object as_numpy(object source):
-    if isinstance(source, np.ma.MaskedArray):
-        raise ArgumentTypeError("a masked array would lose its mask; call its filled() first")
-    try:
-        with host_memory():
-            return np.asarray(source)
-    except Error:
-        raise
-    except (TypeError, ValueError, RuntimeError) as error:
-        raise ArgumentTypeError(f"expected an array in host memory: {error}") from None
-
-
-cdef object staged(object source, object layout):
-    """Host values laid out as the dense `layout`."""
-    source = as_numpy(source)
-    if source.shape != layout.shape:
-        raise ArgumentError(f"cannot copy shape {source.shape} into {layout.shape}")
-    if matches(source, layout):
-        return source
-    as_dtype(source.dtype.newbyteorder("="))
-    whole = layout.dtype.kind in "iub"
-    drops_imaginary = source.dtype.kind == "c" and layout.dtype.kind != "c"
-    if (whole and source.dtype.kind not in "iub") or drops_imaginary:
-        raise ArgumentTypeError(f"copying {source.dtype} into {layout.dtype} would lose values; "
-                                f"convert it with astype() first")
-    host = host_array(layout)
-    np.copyto(host, source, casting="unsafe")
-    with host_memory():
-        if whole and not np.array_equal(host, source):
-            raise ArgumentError(f"the values do not fit {layout.dtype}")
-    return host
 
 
 cdef DeviceArray new_array(object layout, Stream stream):

@@ -15,7 +15,7 @@ import sys
 
 import numpy as np
 
-from cydnn.runtime import driver, dtypes
+from cydnn.runtime import c_values, driver, dtypes
 from cydnn.runtime.errors import ArgumentError, ArgumentTypeError, CudaError, Error
 from cydnn.runtime.layouts import packed_strides
 
@@ -56,6 +56,9 @@ cdef Reader reader_for(object array):
     cupy, torch = sys.modules.get("cupy"), sys.modules.get("torch")
     if isinstance(array, (np.ndarray, np.generic)):
         raise ArgumentTypeError("a NumPy array is in host memory; copy it with cydnn.to_device()")
+    if isinstance(array, c_values.POINTERS):
+        raise ArgumentTypeError("a pointer of ctypes has no shape; pass an array, or where a bare "
+                                "address serves, that address as an int")
     reader.is_torch = torch is not None and isinstance(array, torch.Tensor)
     if reader.is_torch:
         find_shortcut(torch)

@@ -6,6 +6,7 @@ keep a Python one alive.
 """
 
 cimport cython
+from cpython.mem cimport PyMem_Calloc, PyMem_Free
 from cpython.object cimport PyObject
 from cpython.ref cimport Py_DECREF, Py_INCREF
 
@@ -15,10 +16,11 @@ from cydnn.runtime.memory cimport (
     ESCAPED, LENT, OURS, Allocation, Memory, View, get_layout, in_dry_run)
 from cydnn.runtime.stream_numbers cimport LEGACY
 from cydnn.runtime.streams cimport Stream, in_capture, note_capture
+from cydnn.runtime.uses cimport Region, region_of, run_of
 
 from typing import Any
 
-from cydnn.runtime import devices, dry_runs
+from cydnn.runtime import c_values, devices, dry_runs
 from cydnn.runtime.errors import ArgumentError, StateError
 from cydnn.runtime.layouts import Layout
 from cydnn.runtime.memory import borrowers
@@ -44,8 +46,13 @@ cdef View* look(object array, View* view) except NULL:
 
 
 def locate(array: Any) -> tuple[int, Layout, int]:
-    """The address, layout and device ordinal of any library's array."""
+    """The address, layout and device ordinal of any library's array.
+
+    A pointer of ctypes has an address and no elements.
+    """
     cdef View spare
+    if not isinstance(array, Memory) and isinstance(array, c_values.POINTERS):
+        return c_values.plain_address(array), Layout.packed("uint8", (0,)), devices.resolve(None)
     cdef View* view = look(array, &spare)
     return <size_t> view.data, get_layout(view), view.device
 
@@ -97,9 +104,25 @@ cdef class Launch:
             self.uses[self.n_uses] = <PyObject*> allocation
             self.writes[self.n_uses] = write
             self.n_uses += 1
+            if has_other_users(<PyObject*> allocation, self) and not (<Memory> array).is_pointer:
+                self.narrow(view, view.data)
         if self.capturing and self.stream._recording is not None:
             self.stream._recording._uses(array, write, <size_t> view.data, get_layout(view))
         return view
+
+    cdef void narrow(self, View* extent, char* address) noexcept:
+        """Say that the work touches only these elements of the `DeviceArray` that it took last."""
+        self._set_region(region_of(address, extent.itemsize, extent.ndim, extent.shape, extent.strides))
+
+    cdef void narrow_to_run(self, char* address, size_t nbytes) noexcept:
+        """`narrow`, for a run of bytes."""
+        self._set_region(run_of(address, nbytes))
+
+    cdef void _set_region(self, Region region) noexcept:
+        if self.regions == NULL:
+            self.regions = <Region*> PyMem_Calloc(MAX_USES, sizeof(Region))
+        if self.regions != NULL:  # or else the whole allocation is ordered
+            self.regions[self.n_uses - 1] = region
 
     cdef View* _take_foreign(self, object array) except NULL:
         cdef Origin* origin = &self.origin
@@ -151,6 +174,7 @@ cdef class Launch:
     cdef int settle(self) except -1:
         """Order the stream after other streams' uses of the arrays taken so far."""
         cdef Allocation allocation
+        cdef Region* region
         cdef int index
         if self.dry:
             raise dry_runs.refusal("this call")
@@ -161,8 +185,7 @@ cdef class Launch:
                 self._join(NULL)
             if (<Allocation> self.uses[index]).reach == ESCAPED and self.sync and not self.capturing:
                 join_borrowers(self, <Allocation> self.uses[index])
-            if not self.capturing and (<Allocation> self.uses[index]).writer is self.stream and (
-                    (<Allocation> self.uses[index]).readers is None):
+            if not (self.capturing or has_other_users(self.uses[index], self)):
                 continue
             allocation = <Allocation> self.uses[index]
             if self.capturing:
@@ -172,7 +195,10 @@ cdef class Launch:
                 elif allocation.reach == OURS:
                     allocation.reach = LENT
             else:
-                allocation.use(self.stream, self.writes[index], self.sync)
+                region = NULL
+                if self.regions != NULL and self.regions[index].low:
+                    region = &self.regions[index]
+                allocation.use(self.stream, region, self.writes[index] and self.sync)
         return 0
 
     cdef int end(self) except -1:
@@ -208,6 +234,9 @@ cdef class Launch:
             (<Allocation> self.uses[self.n_uses]).busy -= 1
             Py_DECREF(<object> self.uses[self.n_uses])
         self.settled = 0
+        if self.regions != NULL:
+            PyMem_Free(self.regions)
+            self.regions = NULL
 
 
 cdef int join_borrowers(Launch launch, Allocation allocation) except -1:

@@ -2,6 +2,7 @@ cimport cython
 from libc.stdint cimport int64_t
 
 from cydnn.runtime.streams cimport Stream
+from cydnn.runtime.uses cimport Region
 
 cdef enum:
     MAX_RANK = 8
@@ -26,21 +27,23 @@ cdef enum Reach:
 cdef class Allocation:
     cdef char* data
     cdef size_t nbytes
-    cdef Stream writer
-    cdef list readers
+    cdef Stream writer  # the last to write any part of it
+    cdef list uses  # None while all other streams' uses come before the work on `writer`
     cdef Reach reach
     cdef int busy
     cdef bint freed
     cdef bint borrowed  # another library may use it on the default stream at any time
     cdef object dry_run  # if not None, there is no memory at `data`, and this counts its bytes
 
-    cdef int use(self, Stream stream, bint write, bint ordered) except -1
+    cdef int use(self, Stream stream, Region* region, bint write) except -1
+    cdef int follow_readers(self, Stream stream, Region* region) except -1
     cdef void give_back(self) noexcept
 
 
 cdef class Memory:
     cdef View geometry
     cdef Allocation allocation
+    cdef bint is_pointer  # if so, work that does not tell its extent may touch the whole allocation
 
 
 cdef bint in_dry_run() except -1

@@ -8,6 +8,8 @@ from posix.stdlib cimport posix_memalign
 
 from cydnn.runtime.driver cimport CPU, MAX_DEVICES, Aside, api, begin_aside, check, end_aside, ended
 from cydnn.runtime.streams cimport Stream, any_capture, in_capture
+from cydnn.runtime.uses cimport (
+    Region, Use, contains, may_overlap, new_use, run_of, wait_for_conflicts, with_use)
 
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
@@ -23,7 +25,7 @@ from cydnn.typing import DeviceLike
 
 cdef enum:
     OUT_OF_MEMORY = 2
-    MAX_READERS = 8
+    MAX_RECORDED_USES = 128
     PARKED_LIMIT = 256 << 20
     LEAST_PARKED = 64 << 10  # what a smaller block counts as, so that their number has a limit too
     SPARES = 61
@@ -291,32 +293,52 @@ cdef Allocation allocate(size_t nbytes, Stream stream):
 @cython.final
 @cython.no_gc
 cdef class Allocation:
-    """A block of memory, the stream that last wrote it, and the streams that used it since."""
+    """A block of memory, the stream that last wrote it, and which streams have used which parts."""
 
     def __dealloc__(self):
         self.give_back()
 
-    cdef int use(self, Stream stream, bint write, bint ordered) except -1:
-        """Order `stream` after the uses that it could race with. The context must be current."""
-        cdef Stream reader
-        if write and ordered:
-            stream.follow(self.writer)
-            for reader in self.readers or ():
-                stream.follow(reader)
-            self.writer, self.readers = stream, None
-        elif stream is not self.writer and stream not in (self.readers or ()):
-            stream.follow(self.writer)
-            self.readers = (self.readers or []) + [stream]
-            if len(self.readers) > MAX_READERS:  # after the oldest, the newest can stand for it
-                stream.follow(self.readers[0])
-                self.readers = self.readers[1:]
+    cdef int use(self, Stream stream, Region* region, bint write) except -1:
+        """Order `stream` after the uses that it could race with. The context must be current.
+
+        A `region` of NULL is the whole allocation.
+        """
+        cdef Region whole = run_of(self.data, self.nbytes)
+        cdef list uses = self.uses
+        if region == NULL:
+            region = &whole
+        elif region.low == region.high and self.nbytes:
+            return 0
+        if uses is not None and len(uses) >= MAX_RECORDED_USES:
+            region, write = &whole, True  # after all of them, this one can stand for them
+        if write and contains(region, &whole):
+            if uses is None:
+                stream.follow(self.writer)
+            else:
+                wait_for_conflicts(uses, stream, &whole, True)
+            self.writer, self.uses = stream, None
+            return 0
+        if uses is None:
+            uses = self.uses = [new_use(self.writer, &whole, True)]
+        wait_for_conflicts(uses, stream, region, write)
+        self.uses = with_use(uses, stream, region, write)
+        if write:
+            self.writer = stream
+        return 0
+
+    cdef int follow_readers(self, Stream stream, Region* region) except -1:
+        """Order `stream` after the reads of a region. A write with `sync=False` counts as one."""
+        cdef Use use
+        for use in self.uses or ():
+            if not use.write and may_overlap(&use.region, region):
+                stream.follow(use.stream)
         return 0
 
     cdef void give_back(self) noexcept:
         cdef char* data = self.data
         cdef size_t nbytes = self.nbytes
         cdef Spare* spare = &spares[nbytes % SPARES]
-        cdef Stream reader, writer = self.writer
+        cdef Stream user, writer = self.writer
         self.data = NULL
         if data == NULL or ended():
             return
@@ -330,7 +352,7 @@ cdef class Allocation:
         if writer._ordinal == CPU:
             free(data)
             return
-        if (nbytes <= LARGEST_SPARE and writer.raw == NULL and self.reach == OURS and not self.readers
+        if (nbytes <= LARGEST_SPARE and writer.raw == NULL and self.reach == OURS and not self.uses
                 and (spare.data == NULL or spare.device == writer._ordinal)):
             data, nbytes, spare.data, spare.nbytes = spare.data, spare.nbytes, data, nbytes
             spare.device = writer._ordinal
@@ -338,9 +360,10 @@ cdef class Allocation:
                 return
         cdef Aside aside = begin_aside(writer._ordinal)
         cdef bint waits = self.reach == ESCAPED or in_capture(writer.anchor())
-        for reader in self.readers or ():
-            waits = (waits or in_capture(reader.anchor())
-                     or writer.order(reader.anchor(), writer.anchor()) != 0)
+        if self.uses is not None:
+            for user in {(<Use> use).stream for use in self.uses} - {writer}:
+                waits = (waits or in_capture(user.anchor())
+                         or writer.order(user.anchor(), writer.anchor()) != 0)
         if self.borrowed and writer.anchor() != NULL and not waits:
             waits = writer.order(NULL, writer.anchor()) != 0
         if not waits:

@@ -39,11 +39,11 @@ pBytes = 4 * n * c * h * w
 algo = CUDNN_CONVOLUTION_FWD_ALGO_IMPLICIT_PRECOMP_GEMM
 size = cudnnGetConvolutionForwardWorkspaceSize(handle, xDesc, wDesc, conv, yDesc, algo)
 
-x = cudaMalloc(4 * 32768)
-filters = cudaMalloc(4 * 1152)
-b = cudaMalloc(4 * 16)
-y = cudaMalloc(yBytes)
-p = cudaMalloc(pBytes)
+x = cudaMalloc(4 * 32768, "float32")
+filters = cudaMalloc(4 * 1152, "float32")
+b = cudaMalloc(4 * 16, "float32")
+y = cudaMalloc(yBytes, "float32")
+p = cudaMalloc(pBytes, "float32")
 workspace = cudaMalloc(size) if size else None
 cudaMemcpy(x, pattern(32768, 101), 4 * 32768, cudaMemcpyHostToDevice)
 cudaMemcpy(filters, pattern(1152, 37), 4 * 1152, cudaMemcpyHostToDevice)

@@ -25,6 +25,7 @@ TITLES = {
     "blas": "cuBLAS",
     "sparse": "Sparse products",
     "solver": "Least squares",
+    "pointers": "Typed pointers on several streams",
     "start_time": "Starting",
     "log_reading": "Reading logs",
 }

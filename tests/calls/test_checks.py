@@ -54,7 +54,6 @@ MISTAKES = {
     "host array": ("x", lambda: np.zeros((2, 8, 9, 7), "float32"), TypeError, "to_device"),
     "no array": ("x", lambda: None, TypeError, "not NULL"),
     "freed array": ("y", lambda: closed(cydnn.empty(Y)), ValueError, "freed"),
-    "odd workspace": ("workSpace", lambda: cydnn.empty(1 << 24, "uint8")[1:], ValueError, "of 16"),
     "short workspace": ("workSpace", lambda: cydnn.empty(16, "uint8"), ValueError, "has 16 bytes"),
     "no workspace": ("workSpace", lambda: None, ValueError, "is NULL"),
     "negative size": ("workSpaceSizeInBytes", lambda: -1, OverflowError, "-1 does not fit"),

@@ -170,7 +170,7 @@ def test_dropped_arrays_go_back_to_the_pool():
 
 def test_an_array_outlives_the_streams_that_read_it():
     array = cydnn.to_device(VALUES)
-    streams = [cydnn.Stream() for _ in range(20)]
+    streams = [cydnn.Stream() for _ in range(200)]
     for stream in streams:
         with stream:
             array.copy(stream=stream)

@@ -5,6 +5,7 @@ A pointer on the device is an array, and one on the host is a NumPy array or any
 
 from __future__ import annotations
 
+from ctypes import c_void_p
 from typing import Any, TypeAlias
 
 import numpy as np
@@ -20,7 +21,7 @@ from cydnn.runtime.launch import locate
 from cydnn.runtime.layouts import Layout, as_int
 from cydnn.typing import Buffer, DTypeLike, StreamLike
 
-_Pointer: TypeAlias = Buffer | bytes | bytearray | memoryview  # on the device, or on the host
+_Pointer: TypeAlias = Buffer | bytes | bytearray | memoryview | None  # on the device, or on the host
 
 
 class cudaMemcpyKind(CEnum):
@@ -55,9 +56,10 @@ def cudaMalloc(size: int, dtype: DTypeLike | None = None) -> DeviceArray:
 
 
 @c_function
-def cudaFree(devPtr: DeviceArray | int | None) -> None:
+def cudaFree(devPtr: DeviceArray | int | c_void_p | None) -> None:
     """Free the memory after the work already enqueued. Dropping the array does the same."""
-    if devPtr is not None and not (type(devPtr) is int and devPtr == 0):
+    is_null = blocks.is_address(devPtr) and not devPtr
+    if not is_null:
         devPtr = of_type(devPtr, DeviceArray, "devPtr")
         if devPtr.closed:
             raise StateError("devPtr: the memory has been freed already")
@@ -82,7 +84,7 @@ def _copy(
     check_member("kind", as_int(kind, "kind"), cudaMemcpyKind)
     for name, buffer, on_device in ("dst", dst, kind & 1), ("src", src, kind & 2):
         on_host = blocks.host_view(buffer) is not None
-        if kind != cudaMemcpyDefault and type(buffer) is not int and on_host == bool(on_device):
+        if kind != cudaMemcpyDefault and not blocks.is_address(buffer) and on_host == bool(on_device):
             where = "on the device" if on_device else "on the host: a NumPy array, or another buffer"
             raise ArgumentError(
                 f"{name} is a {type(buffer).__name__}, and {cudaMemcpyKind(kind)!r} needs memory "
@@ -107,7 +109,7 @@ def cudaMemcpyAsync(
     _copy(dst, src, count, kind, stream, False)
 
 
-def _set(devPtr: Buffer, value: int, count: int, stream: StreamLike | None) -> None:
+def _set(devPtr: Buffer | None, value: int, count: int, stream: StreamLike | None) -> None:
     if blocks.host_view(devPtr) is not None:
         raise ArgumentTypeError("devPtr: expected an array on the device, not one on the host")
     byte = count_of(value, "value", -(1 << 31), (1 << 32) - 1) & 0xFF
@@ -115,20 +117,22 @@ def _set(devPtr: Buffer, value: int, count: int, stream: StreamLike | None) -> N
 
 
 @c_function
-def cudaMemset(devPtr: Buffer, value: int, count: int) -> None:
+def cudaMemset(devPtr: Buffer | None, value: int, count: int) -> None:
     """Set each of `count` bytes to the low byte of `value`, on the default stream."""
     _set(devPtr, value, count, None)
 
 
 @c_function
-def cudaMemsetAsync(devPtr: Buffer, value: int, count: int, stream: StreamLike | None = None) -> None:
+def cudaMemsetAsync(
+    devPtr: Buffer | None, value: int, count: int, stream: StreamLike | None = None
+) -> None:
     """Set each of `count` bytes to the low byte of `value`."""
     _set(devPtr, value, count, stream)
 
 
 def _check_span(name: str, buffer: _Pointer, nbytes: int) -> None:
-    """Refuse a short array before the host is asked for that much. A plain int is unchecked."""
-    if type(buffer) is not int:
+    """Refuse a short array before the host is asked for that much. An address is unchecked."""
+    if not blocks.is_address(buffer):
         host = blocks.host_view(buffer)
         available = (locate(buffer)[1] if host is None else host).nbytes
         if available < nbytes:

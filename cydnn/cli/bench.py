@@ -15,6 +15,7 @@ from typing import TextIO
 
 import cydnn
 from cydnn.cli import documents, flags, readers, suites, values, workload
+from cydnn.cli.readers.sizes import Sizes
 from cydnn.cli.reports import html, script, spreadsheet, terminal
 from cydnn.cli.results import Result, Run
 from cydnn.cli.runner import DeviceLost, Runner
@@ -73,7 +74,8 @@ def run(arguments: argparse.Namespace) -> int:
     screen = _check_outputs(arguments)
     given = list(flags.requests(arguments))
     built_in = not (given or arguments.sources)
-    requests = [_BUILT_IN] if built_in else _requests(given, arguments.sources)
+    sizes = flags.model_sizes(arguments)
+    requests = [_BUILT_IN] if built_in else _requests(given, arguments.sources, sizes)
     entries = workload.collect(requests, flags.sweeps(arguments))
     if not entries:
         raise InputError(f"no problem was found in {', '.join(arguments.sources)}")
@@ -94,7 +96,7 @@ def _say(text: object) -> None:
     print(f"cydnn: {printable(text)}", file=sys.stderr)
 
 
-def _requests(given: list[Request], sources: list[str]) -> Iterator[Request]:
+def _requests(given: list[Request], sources: list[str], sizes: Sizes) -> Iterator[Request]:
     yield from given
     for source in sources:
         if source in suites.SUITES:
@@ -103,7 +105,7 @@ def _requests(given: list[Request], sources: list[str]) -> Iterator[Request]:
         if source != "-" and not os.path.lexists(source):
             raise InputError(f"{source} is neither a file nor a suite: {', '.join(suites.SUITES)}")
         try:
-            for request in readers.read(source, lambda text: _say(f"{source}: {text}")):  # noqa: B023
+            for request in readers.read(source, lambda text: _say(f"{source}: {text}"), sizes):  # noqa: B023
                 yield request._replace(place=f"{source}: {request.place}".rstrip(": "))
         except InputError as error:
             raise error._within(source) from None

@@ -8,11 +8,14 @@ import re
 import shlex
 from collections.abc import Iterable, Iterator
 from itertools import product
+from typing import cast
 
 from cydnn.cli import values
 from cydnn.cli.kinds import KINDS
 from cydnn.cli.kinds.fields import GENERAL, Field
 from cydnn.cli.kinds.kind import Kind
+from cydnn.cli.readers import sizes
+from cydnn.cli.suites import SUITES
 from cydnn.cli.values import Fields, InputError, Value, at
 from cydnn.cli.workload import MAX_PROBLEMS, Request
 from cydnn.tuning.saved import Options
@@ -63,6 +66,9 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
                 add(option(field.name), action="append_const", const="yes", help=field.help)
             else:
                 add(option(field.name), action="append", metavar="LIST", help=field.help)
+    parser.add_argument_group("an ONNX model", "--batch sets the batch of its input").add_argument(
+        "--size", action="append", metavar="NAME=LIST", help="of an open axis; with no name, of each"
+    )
 
 
 def _read(field: Field, text: str) -> Value:
@@ -86,6 +92,15 @@ def _given(arguments: argparse.Namespace, fields: Iterable[Field]) -> dict[str, 
 def sweeps(arguments: argparse.Namespace) -> dict[str, list[Value]]:
     """The flags that apply to every problem."""
     return _given(arguments, GENERAL.values())
+
+
+def model_sizes(arguments: argparse.Namespace) -> sizes.Sizes:
+    """The flags that set the inputs of a whole model."""
+    if arguments.size and all(source in SUITES for source in arguments.sources):
+        raise InputError("--size sets an open axis of an ONNX model, and no model is given")
+    batches = cast("list[int]", sweeps(arguments).get("batch", []))
+    with at("--size"):
+        return sizes.Sizes(batches, sizes.named(arguments.size or ()))
 
 
 def _described(arguments: argparse.Namespace) -> list[Kind]:

@@ -25,7 +25,8 @@ class Request(NamedTuple):
     """A problem as its source gives it.
 
     `fields` are those of its kind. What the source does not say is left out. `place`, such as
-    "line 7", goes in front of an error.
+    "line 7", goes in front of an error. `keeps_batch` marks a layer of a whole model, whose reader has
+    already applied --batch to the model's input.
     """
 
     kind: str
@@ -34,6 +35,7 @@ class Request(NamedTuple):
     place: str = ""
     times: int = 1
     from_flags: bool = False
+    keeps_batch: bool = False
 
 
 @dataclass
@@ -56,7 +58,7 @@ def collect(requests: Iterable[Request], sweeps: Sweeps) -> list[Entry]:
     entries: dict[Problem, Entry] = {}
     made: dict[str, list[Problem]] = {}  # a long file repeats a few requests many times
     for request in requests:
-        key = repr((request.kind, request.fields, request.from_flags))
+        key = repr((request.kind, request.fields, request.from_flags, request.keeps_batch))
         if key not in made:
             if len(made) >= MAX_PROBLEMS:
                 made.clear()
@@ -85,6 +87,8 @@ def _variants(request: Request, sweeps: Sweeps) -> Iterator[Fields]:
     """The request's fields under each combination of the flags, which come before the source."""
     kind, given = KINDS[request.kind], dict(request.fields)
     sweeps = {name: choices for name, choices in sweeps.items() if name in kind.fields}
+    if request.keeps_batch:
+        sweeps.pop("batch", None)
     for dependent, flag in _FOLLOWS.items():
         if flag in sweeps and not request.from_flags:
             given.pop(dependent, None)

@@ -5,6 +5,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
+from cydnn.cli import main
 from cydnn.cli.kinds import KINDS
 from support.inputs import assert_read_or_refused, listed, mutations, refusal, seeded
 
@@ -137,6 +138,76 @@ def test_rnns():
     assert listed(both).pick(*keys) == [("relu", 10, 20, 3, 7, True)]
     assert listed(lstm([7, 3, 10], "GRU", 3, linear_before_reset=1)).warnings == []
     assert "linear_before_reset=0" in listed(lstm([7, 3, 10], "GRU", 3)).warnings[0]
+
+
+def folded(batch, rows=-1):
+    nodes = [node("Reshape", ["x", "shape"], ["frames"]), node("Conv", ["frames", "w"], ["y"])]
+    return model(nodes, [batch, 16, 3, 32, 32], shape=np.array([rows, 3, 32, 32]), w=(8, 3, 3, 3))
+
+
+def test_the_batch_is_that_of_the_models_input():
+    found = listed(folded("batch"), batch=[8, 3])
+    assert (found.pick("input"), found.warnings) == ([[128, 3, 32, 32], [48, 3, 32, 32]], [])
+
+
+def test_a_fixed_batch_is_scaled():
+    found = listed(folded(2, rows=32), batch=[3])
+    assert found.pick("input") == [[48, 3, 32, 32]]
+    assert "fixed at 2" in found.warnings[0]
+    assert listed(lstm([7, 3, 10]), batch=[5]).pick("steps", "batch") == [(7, 5)]
+
+
+def test_shapes_that_were_saved_for_another_batch_are_not_believed():
+    stale = onnx.shape_inference.infer_shapes(folded(1))
+    stale.graph.input[0].type.tensor_type.shape.dim[0].dim_param = "batch"
+    assert listed(stale.SerializeToString(), batch=[2]).pick("input") == [[32, 3, 32, 32]]
+
+
+@pytest.mark.parametrize(
+    ("x", "size", "sides"),
+    [
+        (["batch", 3, "height", "width"], ["64"], [[64, 64]]),
+        (["batch", 3, "height", "width"], ["height=64", "width = 48"], [[64, 48]]),
+        (["batch", 3, "height", "width"], ["height=9,11,width=7"], [[9, 7], [11, 7]]),
+        (["batch", 3, "height", "width"], ["width=7", "9"], [[9, 7]]),
+        ([None, 3, None, -1], ["x:2=9,x:3=7"], [[9, 7]]),
+        (["s0", 3, "side", "2*side + 1"], ["side=5"], [[5, 11]]),
+    ],
+)
+def test_open_axes_are_set_by_name(x, size, sides):
+    found = listed(single("Conv", x, (8, 3, 3, 3)), size, batch=[2])
+    assert (found.pick("input"), found.warnings) == ([[2, 3, *each] for each in sides], [])
+
+
+def test_an_open_axis_that_reaches_an_rnn_as_its_steps_is_no_batch():
+    layers = [node("Relu", ["x"], ["a"]), node("LSTM", ["a", "w", "r"], ["y"], hidden_size=8)]
+    for content in lstm(["s0", 4, 10]), model(layers, ["s0", 4, 16], w=(1, 32, 16), r=(1, 32, 8)):
+        assert refusal(content).endswith("give --size s0=N")
+        found = listed(content, ["s0=9"])
+        assert (found.pick("steps", "batch"), found.warnings) == ([(9, 4)], [])
+    assert listed(lstm(["s0", "s1", 10]), ["s0=9"], batch=[3]).pick("steps", "batch") == [(9, 3)]
+    assert listed(lstm(["s0", 4, 10], layout=1), batch=[3]).pick("steps", "batch") == [(4, 3)]
+
+
+def test_a_size_that_sets_nothing_is_told():
+    assert "no open axis 'hight'; it has 'batch'" in listed(NETWORK, ["hight=3"]).warnings[0]
+    assert "--size changes nothing" in listed(COMPUTED, ["3"]).warnings[0]
+    assert "--size changes nothing" in listed("m,n,k\n1,2,3", ["3"]).warnings[0]
+
+
+def test_the_command_takes_sizes(tmp_path, capsys):
+    path = tmp_path / "model.onnx"
+    path.write_bytes(single("Conv", ["batch", 3, "height", "width"], (8, 3, 3, 3)))
+    assert main(["bench", str(path), "--list", "--size", "64", "--batch", "5"]) == 0
+    assert "5x3x64x64" in capsys.readouterr().out
+    for words, message in [
+        ([str(path)], "give --size height=N --size width=N"),
+        ([str(path), "--size", "height=tall"], "--size: 'tall' is not a whole number"),
+        ([str(path), "--size", "=3"], "lacks a name"),
+        (["vgg16", "--size", "64"], "no model is given"),
+    ]:
+        assert main(["bench", "--list", *words]) == 2
+        assert message in capsys.readouterr().err
 
 
 def test_what_is_skipped_is_told():

@@ -11,6 +11,7 @@ from hypothesis import HealthCheck, settings
 from hypothesis import strategies as st
 
 from cydnn.cli import documents, readers
+from cydnn.cli.readers import sizes
 from cydnn.cli.results import Result, Run
 from cydnn.cli.values import InputError
 from cydnn.cli.workload import collect
@@ -35,13 +36,14 @@ class Listing(NamedTuple):
         ]
 
 
-def listed(content, **sweeps):
+def listed(content, size=(), **sweeps):
     """The problems in a file with this content, and the warnings."""
     warnings = []
     with tempfile.NamedTemporaryFile() as file:
         file.write(content.encode() if isinstance(content, str) else content)
         file.flush()
-        entries = collect(readers.read(file.name, warnings.append), sweeps)
+        asked = sizes.Sizes(sweeps.get("batch", ()), sizes.named(size))
+        entries = collect(readers.read(file.name, warnings.append, asked), sweeps)
     listing = documents.json_text(Run([Result.of(entry) for entry in entries]))
     return Listing(json.loads(listing)["problems"], warnings)
 

@@ -1,6 +1,7 @@
 """Reads problems from a file, whose kind is told from its content.
 
-Each kind has a module with `recognises(head)` and `requests(stream, warn)`.
+Each kind has a module with `recognises(head)` and `requests(stream, warn)`. That of a whole model also
+takes the `Sizes` that the flags ask for.
 """
 
 from __future__ import annotations
@@ -13,6 +14,7 @@ from types import ModuleType
 from typing import NamedTuple
 
 from cydnn.cli.readers import darknet, listing, log, miopen, onnx, table
+from cydnn.cli.readers.sizes import AS_SAVED, Sizes
 from cydnn.cli.readers.source import GiB, MiB, Source, decoded
 from cydnn.cli.values import InputError, Warn
 from cydnn.cli.workload import Request
@@ -28,11 +30,12 @@ class Format(NamedTuple):
     reader: ModuleType
     limit: int
     is_log: bool = False
+    is_model: bool = False
 
 
 # The first to recognise a file reads it.
 FORMATS = [
-    Format("an ONNX model", onnx, 2 * GiB),
+    Format("an ONNX model", onnx, 2 * GiB, is_model=True),
     Format("a JSON listing", listing, 256 * MiB),
     Format("a Darknet .cfg", darknet, 16 * MiB),
     Format("a cuDNN API log", log, 256 * GiB, is_log=True),
@@ -49,7 +52,7 @@ _OTHERS = {
 }
 
 
-def read(path: str, warn: Warn) -> Iterator[Request]:
+def read(path: str, warn: Warn, sizes: Sizes = AS_SAVED) -> Iterator[Request]:
     """The requests in a file, gzipped or not. "-" is standard input. Each warning comes once."""
     warn, found = cache(warn), False
     if path == "-" and sys.stdin is None:
@@ -59,7 +62,10 @@ def read(path: str, warn: Warn) -> Iterator[Request]:
             source = Source(file)
             format = _format_of(source)
             stream = source.stream(format.name, format.limit, warn if format.is_log else None)
-            for request in format.reader.requests(stream, warn):
+            if sizes.axes and not format.is_model:
+                warn(f"it is {format.name}, so --size changes nothing")
+            more = [sizes] if format.is_model else []
+            for request in format.reader.requests(stream, warn, *more):
                 found = True
                 yield request
     except OSError as error:

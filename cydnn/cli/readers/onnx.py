@@ -2,18 +2,22 @@
 
 from __future__ import annotations
 
+import math
 import re
 from collections.abc import Iterator, Sequence
-from typing import TYPE_CHECKING, BinaryIO
+from typing import TYPE_CHECKING, BinaryIO, cast
 
 from cydnn.cli import values
+from cydnn.cli.readers.sizes import Sizes
 from cydnn.cli.values import Fields, InputError, Warn, at, shown
 from cydnn.cli.workload import Request
 
 if TYPE_CHECKING:
     from onnx import NodeProto
 
+    from cydnn.cli.readers.onnx_inputs import Sized
     from cydnn.cli.readers.onnx_shapes import Graph
+    from cydnn.runtime.layouts import Ints
 
 _DTYPES = {1: "float32", 10: "float16", 11: "float64", 16: "bfloat16"}  # by TensorProto.DataType
 _CONVOLUTIONS, _RNNS = ("Conv", "ConvTranspose"), ("LSTM", "GRU", "RNN")
@@ -26,17 +30,20 @@ def recognises(head: bytes) -> bool:
     return bool(re.match(rb"\x08[\x01-\x40][\x12\x1a\x22\x28\x32\x3a\x42]", head))
 
 
-def requests(stream: BinaryIO, warn: Warn) -> Iterator[Request]:
+def requests(stream: BinaryIO, warn: Warn, sizes: Sizes) -> Iterator[Request]:
     """A request for each Conv, ConvTranspose, LSTM, GRU and RNN of the main graph."""
     try:
         import onnx  # noqa: F401
     except ImportError:
         raise InputError("reading an ONNX model needs the extra: pip install 'cydnn[onnx]'") from None
-    from cydnn.cli.readers.onnx_shapes import Graph
+    from cydnn.cli.readers import onnx_inputs, onnx_shapes
 
-    graph, nodes = Graph(stream.read()), {}
-    if graph.has_open_batch:
-        warn(_OPEN_BATCH)
+    for model in onnx_inputs.sized(onnx_shapes.Model(stream.read()), sizes, warn):
+        yield from _requests(model, warn)
+
+
+def _requests(model: Sized, warn: Warn) -> Iterator[Request]:
+    graph, nodes = model.graph, {}
     for index, node in enumerate(graph.nodes):
         if node.op_type in _CONVOLUTIONS + _RNNS and node.domain in ("", "ai.onnx"):
             nodes[f"node {index}"] = node
@@ -52,13 +59,18 @@ def requests(stream: BinaryIO, warn: Warn) -> Iterator[Request]:
                 ("rnn", reader.rnn) if node.op_type in _RNNS else ("convolution", reader.convolution)
             )
             if fields := read():
-                yield Request(kind, fields, name, place)
+                if kind == "rnn":
+                    fields["batch"] = math.ceil(cast("int", fields["batch"]) * model.growth)
+                else:
+                    batch, *others = cast("Ints", fields["input"])
+                    fields["input"] = (math.ceil(batch * model.growth), *others)
+                yield Request(kind, fields, name, place, keeps_batch=True)
             else:
                 skipped.append(shown(name))
     if skipped:
         cause = (
-            f"the model leaves {graph.free[0]} open; export it with fixed sizes"
-            if graph.free
+            model.advice()
+            if model.still_open
             else "they depend on data, or on an operator that ONNX does not define"
         )
         which = f"{len(skipped)} of {len(nodes)} layers, first {skipped[0]}"

@@ -4,15 +4,19 @@ from __future__ import annotations
 
 import math
 import re
-from collections.abc import Sequence
-from contextlib import suppress
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager, suppress
+from itertools import chain
+from typing import NamedTuple
 
 import numpy as np
 import onnx
 from onnx import inliner, numpy_helper, shape_inference
 
-from cydnn.cli.values import InputError, shown
+from cydnn.cli.values import InputError
 
+STANDARD = ("", "ai.onnx")  # the domains of ONNX's own operators
+RNNS = ("LSTM", "GRU", "RNN")
 # A tensor with more elements is a weight, and not a shape whose values inference may need.
 _LARGEST_SHAPE = 64
 # What exporters compute shapes and paddings with.
@@ -23,54 +27,93 @@ _ARITHMETIC = re.compile(
 )
 
 
-class Graph:
-    """A model's main graph without its weights, with its functions inlined and a batch of 1 if open.
+class Axis(NamedTuple):
+    """An axis of one of a model's inputs. Its size is None if it is open."""
 
-    `free` describes the other axes of its inputs that have no size.
-    """
+    input: str
+    index: int  # type: ignore[assignment]
+    rank: int
+    name: str
+    size: int | None
+
+    @property
+    def place(self) -> str:
+        """What --size calls it, whether or not it has a name."""
+        return f"{self.input}:{self.index}"
+
+
+class Model:
+    """A model without its weights, and with its functions inlined."""
 
     def __init__(self, data: bytes) -> None:
         try:
             model = onnx.ModelProto.FromString(data)
         except Exception as error:  # protobuf's parsers differ in what they raise
             raise InputError(f"the ONNX model is damaged or cut off: {error}") from None
-        self.free: list[str] = []
-        self.has_open_batch = False
-        self._constants: dict[str, onnx.TensorProto] = {}
-        for tensor in model.graph.initializer:
+        values = (a.t for node in model.graph.node for a in node.attribute if a.HasField("t"))
+        for tensor in chain(model.graph.initializer, values):
             if not _is_small(tensor.dims):
                 for field in "raw_data", "float_data", "double_data", "int32_data":
                     tensor.ClearField(field)
-            elif tensor.data_location != onnx.TensorProto.EXTERNAL:
-                self._constants[tensor.name] = tensor
-        for input in model.graph.input:
-            self._fix_batch(input)
-        try:
-            model = inliner.inline_local_functions(model) if model.functions else model
-            graph = shape_inference.infer_shapes(model, data_prop=True).graph
-        except Exception as error:  # whatever the C++ library throws
-            raise InputError(f"ONNX's shape inference failed: {str(error)[:300]}") from None
+        with _inference():
+            self._model = inliner.inline_local_functions(model) if model.functions else model
+        graph = self._model.graph
         self.nodes = graph.node
-        self._opset = next((o.version for o in model.opset_import if o.domain in ("", "ai.onnx")), 1)
+        weights = {tensor.name for tensor in graph.initializer}
+        self.axes = [
+            Axis(str(input.name), index, len(dims), _name_of(dim), max(dim.dim_value, 0) or None)
+            for input in graph.input
+            if input.name not in weights
+            for dims in [input.type.tensor_type.shape.dim]
+            for index, dim in enumerate(dims)
+        ]
+
+    def graph(self, sizes: Mapping[Axis, int]) -> Graph:
+        """The main graph, with these sizes for its inputs."""
+        model = onnx.ModelProto()
+        model.CopyFrom(self._model)
+        inputs = {str(input.name): input.type.tensor_type.shape for input in model.graph.input}
+        for axis in self.axes:
+            size = sizes.get(axis, axis.size)
+            with _inference():
+                inputs[axis.input].dim[axis.index].Clear()
+                if size is not None:
+                    inputs[axis.input].dim[axis.index].dim_value = size
+        # The shapes that were saved may be for other sizes, so they serve only where inference fails.
+        by_name = {axis.name: size for axis, size in sizes.items() if axis.name}
+        saved = {}
+        for value in (*model.graph.value_info, *model.graph.output):
+            saved[value.name] = type = onnx.TypeProto()
+            type.CopyFrom(value.type)
+            for dim in type.tensor_type.shape.dim:
+                if dim.dim_param in by_name:
+                    dim.dim_value = by_name[dim.dim_param]
+            if value.type.HasField("tensor_type"):
+                value.type.tensor_type.ClearField("shape")
+        with _inference():
+            return Graph(shape_inference.infer_shapes(model, data_prop=True), saved)
+
+
+class Graph:
+    """A main graph's nodes, and what is known of its values."""
+
+    def __init__(self, model: onnx.ModelProto, saved: Mapping[str, onnx.TypeProto]) -> None:
+        graph = model.graph
+        self.nodes, self._saved = graph.node, saved
+        self._opset = next((o.version for o in model.opset_import if o.domain in STANDARD), 1)
         self._types = {
             value.name: value.type for value in (*graph.output, *graph.value_info, *graph.input)
         }
+        self._constants: dict[str, onnx.TensorProto] = {}
         for tensor in graph.initializer:
             self._types[tensor.name] = onnx.helper.make_tensor_type_proto(tensor.data_type, tensor.dims)
+            if _is_small(tensor.dims) and tensor.data_location != onnx.TensorProto.EXTERNAL:
+                self._constants[tensor.name] = tensor
 
-    def _fix_batch(self, input: onnx.ValueInfoProto) -> None:
-        dims = input.type.tensor_type.shape.dim
-        names = {axis: str(dim.dim_param) for axis, dim in enumerate(dims) if dim.dim_value < 1}
-        batches = [axis for axis, name in names.items() if re.search("(?i)batch|^[nb]$", name)]
-        if not batches and 0 in names and not re.search("(?i)seq|time|len|step|^[tl]$", names[0]):
-            batches = [0]
-        for axis, name in names.items():
-            dims[axis].Clear()
-            if axis in batches:
-                dims[axis].dim_value, self.has_open_batch = 1, True
-            else:
-                called = f" ({name[:40]})" if name else ""
-                self.free.append(f"axis {axis}{called} of {shown(input.name)}")
+    def steps(self, rnn: onnx.NodeProto) -> list[int]:
+        """The size of an RNN's axis of time, in a list that is empty if its input is not known."""
+        axis = any(attribute.name == "layout" and attribute.i for attribute in rnn.attribute)
+        return self.shape("".join(map(str, rnn.input[:1])))[axis : axis + 1]
 
     def dtype(self, name: str) -> int:
         """A value's TensorProto.DataType."""
@@ -87,10 +130,13 @@ class Graph:
     def compute_shapes(self) -> None:
         """Go past where inference stops, by doing the arithmetic that the model does on shapes."""
         for node in self.nodes:
-            if node.domain in ("", "ai.onnx"):
+            if node.domain in STANDARD:
                 with suppress(Exception), np.errstate(all="ignore"):  # its shapes then stay unknown
                     self._infer(node)
                     self._evaluate(node)
+            for name in node.output:
+                if not self._is_known(name) and name in self._saved and _is_complete(self._saved[name]):
+                    self._types[name] = self._saved[name]
 
     def _infer(self, node: onnx.NodeProto) -> None:
         if all(map(self._is_known, node.output)):
@@ -117,6 +163,18 @@ class Graph:
         results = ReferenceEvaluator(node, opsets={"": self._opset}).run(None, given)
         for name, result in zip(node.output, results, strict=True):
             self._constants[name] = numpy_helper.from_array(np.asarray(result), name)
+
+
+@contextmanager
+def _inference() -> Iterator[None]:
+    try:
+        yield
+    except Exception as error:  # whatever the C++ library throws
+        raise InputError(f"ONNX's shape inference failed: {str(error)[:300]}") from None
+
+
+def _name_of(dim: onnx.TensorShapeProto.Dimension) -> str:
+    return "" if dim.dim_param in ("?", "None", "-1") else str(dim.dim_param)
 
 
 def _is_small(shape: Sequence[int]) -> bool:

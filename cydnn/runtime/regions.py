@@ -2,12 +2,12 @@
 
 from __future__ import annotations
 
-import ctypes
 from typing import Any, NamedTuple
 
 import numpy as np
 
 from cydnn.runtime import blocks
+from cydnn.runtime.c_values import plain_address
 from cydnn.runtime.errors import ArgumentError, ArgumentTypeError, RangeError, named
 from cydnn.runtime.launch import locate
 
@@ -25,8 +25,7 @@ class Region(NamedTuple):
 
 def region(name: str, buffer: object, nbytes: int, write: bool) -> Region:
     """The first `nbytes` of an argument, which must have as many in one block."""
-    if isinstance(buffer, ctypes.c_void_p):
-        buffer = buffer.value
+    buffer = plain_address(buffer)
     with named(name):
         if buffer is None or type(buffer) is int:
             if nbytes and not 0 < (buffer or 0) < 1 << 64:

@@ -22,13 +22,18 @@ class Function:
 
 @dataclass(frozen=True)
 class Kernel:
-    """A `__global__` function. Its name has its namespaces, and `template` has bare names."""
+    """A `__global__` function. Its name has its namespaces, and `template` has bare names.
+
+    `signature` is its parameters without their defaults. It exists only if all `macros` are defined.
+    """
 
     name: str
     template: tuple[str, ...]
     parameters: str
     file: str
     line: int
+    signature: str
+    macros: tuple[str, ...]
 
 
 def functions_in(code: Code) -> Iterator[Function]:
@@ -64,17 +69,19 @@ def name_before(code: Code, at: int) -> int:
 
 
 def kernels_among(functions: list[Function], code: Code, file: str, clock: Clock) -> Iterator[Kernel]:
-    """The kernels, except those whose names a macro pastes together."""
+    """The kernels, except those whose names a macro is given or pastes together."""
     for function in functions:
         opener = code.partners.get(function.head.stop - 1, NOWHERE)
         at = name_before(code, opener) if function.is_kernel else NOWHERE
-        if at == NOWHERE or code[at - 1].text == "##":
+        if at == NOWHERE or code[at - 1].text == "##" or code[at].text in code.macro_parameters:
             continue
         clock.check(code[at].line)
         name = "::".join([*_namespaces(code, at), code.text(range(at, opener))])
         template = _template(code, range(function.head.start, at))
         parameters = code.text(range(opener + 1, function.head.stop - 1))
-        yield Kernel(name, template, parameters, file, code[at].line)
+        signature = ", ".join(code.text(item).partition("=")[0].strip() for item in code.items(opener))
+        line = code[at].line
+        yield Kernel(name, template, parameters, file, line, signature, code.needs.get(line, ()))
 
 
 def _namespaces(code: Code, at: int) -> list[str]:

@@ -43,9 +43,15 @@ _SCALAR_TRAP = (
 
 def _load_line(survey: Survey, kernel: Kernel) -> str:
     name = f"{kernel.name}<{', '.join(kernel.template)}>" if kernel.template else kernel.name
-    folders = survey.includes.folders_for(kernel.file)
-    include = f", include={folders!r}" if folders else ""
-    return f"ops.Kernel.from_file({kernel.file!r}, {name!r}{include})"
+    if survey.is_overloaded(kernel):
+        name = f"(void(*)({kernel.signature})){name}"
+    keywords = {"include": survey.includes.folders_for(kernel.file), "options": _options(kernel)}
+    given = "".join(f", {keyword}={values!r}" for keyword, values in keywords.items() if values)
+    return f"ops.Kernel.from_file({kernel.file!r}, {name!r}{given})"
+
+
+def _options(kernel: Kernel) -> list[str]:
+    return [f"-D{macro}" for macro in dict.fromkeys(kernel.macros)]
 
 
 def _advice(trap: Trap) -> str:
@@ -78,8 +84,9 @@ def document(survey: Survey) -> dict[str, object]:
     ]
     kernels = [
         {
-            **vars(kernel),
+            **{key: getattr(kernel, key) for key in ("name", "template", "parameters", "file", "line")},
             "include": survey.includes.folders_for(kernel.file),
+            "options": _options(kernel),
             "load": _load_line(survey, kernel),
             "launches": [place._asdict() for place in launches[kernel]],
         }
@@ -93,7 +100,7 @@ def document(survey: Survey) -> dict[str, object]:
         "names": names,
         "kernels": kernels,
         "traps": [
-            {"file": file, **trap._asdict(), "advice": _advice(trap)} for file, trap in survey.traps
+            {"file": file, **trap._asdict(), "advice": _advice(trap)} for file, trap in survey.traps()
         ],
     }
 
@@ -153,7 +160,7 @@ def show(survey: Survey, every_place: bool) -> None:
     counts = Counter(use.entry.verdict for use in uses)
     tally = [f"files {len(survey.files):,}"]
     tally += [f"{verdict} {counts[verdict]:,}" for verdict in Verdict]
-    tally += [f"kernels {len(survey.kernels):,}", f"traps {len(survey.traps):,}"]
+    tally += [f"kernels {len(survey.kernels):,}", f"traps {len(survey.traps()):,}"]
     page.line(f"In all: {', '.join(tally)}.")
     for library in _without_headers(uses):
         page.line(f"{library}'s headers are not installed, so its missing names show as not known.")
@@ -200,7 +207,7 @@ def _show_kernels(page: _Page, survey: Survey) -> None:
 
 def _show_traps(page: _Page, survey: Survey, kind: str, title: str, meaning: str) -> None:
     alike: dict[tuple[str, str, str], list[Place]] = defaultdict(list)
-    for file, trap in survey.traps:
+    for file, trap in survey.traps():
         if trap.kind == kind:
             note = trap.about if kind == SCALAR else _advice(trap)
             alike[trap.code, note, file].append(Place(file, trap.line))

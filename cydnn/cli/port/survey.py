@@ -7,11 +7,12 @@ from collections import defaultdict
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
-from cydnn.cli.port import nvidia, tokens, traps
+from cydnn.cli.port import nvidia, tokens
 from cydnn.cli.port.catalog import Entry, Verdict, entry
 from cydnn.cli.port.functions import Kernel, functions_in, kernels_among, name_before
 from cydnn.cli.port.includes import Includes
 from cydnn.cli.port.tokens import Code
+from cydnn.cli.port.traps import Trap, if_given_a_status, scalars_by_address, takers, tested_statuses
 
 # A name after any other word is being declared.
 _BEFORE_A_USE = re.compile(
@@ -46,7 +47,11 @@ class Survey:
     includes: Includes = field(default_factory=Includes)
     unread: list[tuple[str, str]] = field(default_factory=list)  # each path, and why
     kernels: list[Kernel] = field(default_factory=list)
-    traps: list[tuple[str, traps.Trap]] = field(default_factory=list)
+    _traps: dict[str, list[Trap]] = field(default_factory=dict)  # by file
+    # A macro may be defined in one file, and given a call's status in another.
+    _macro_traps: list[tuple[str, str, Trap]] = field(default_factory=list)  # with its name and file
+    _takers: set[str] = field(default_factory=set)
+    _signatures: dict[tuple[str, str], set[str]] = field(default_factory=lambda: defaultdict(set))
     _launches: dict[str, list[Place]] = field(default_factory=lambda: defaultdict(list))
     _places: dict[str, set[Place]] = field(default_factory=lambda: defaultdict(set))
     _on_host: set[str] = field(default_factory=set)
@@ -59,17 +64,23 @@ class Survey:
         matters = nvidia.may_be_used_in(text) or "__global__" in text or "<<<" in text
         pieces = tokens.read(text, clock) if matters else []
         functions = [list(functions_in(code)) for code in pieces]
-        found: list[traps.Trap] = []
+        found: list[Trap] = []
+        in_macros: list[tuple[str, str, Trap]] = []
         kernels: list[Kernel] = []
         for code, defined in zip(pieces, functions, strict=True):
-            found += traps.tested_statuses(code, defined, clock)
-            found += traps.scalars_by_address(code, clock)
+            found += tested_statuses(code, defined, clock)
+            found += scalars_by_address(code, clock)
+            in_macros += [(code[0].text, file, trap) for trap in if_given_a_status(code, clock)]
             kernels += kernels_among(defined, code, file, clock)
 
         self.files.append(file)
         self.kernels += kernels
         self.includes.add(file, text)
-        self.traps += [(file, trap) for trap in sorted(found, key=lambda trap: trap.line)]
+        for kernel in kernels:
+            self._signatures[file, kernel.name].add(kernel.signature)
+        self._traps[file] = found
+        self._macro_traps += in_macros
+        self._takers.update(name for code in pieces for name in takers(code))
         variables = {name for code in pieces for name in _variables(code)}
         for code, defined in zip(pieces, functions, strict=True):
             on_device = {at for x in defined if x.is_device_code for at in (*x.head, *x.body)}
@@ -93,6 +104,22 @@ class Survey:
                     self._in_code.add(name)
             if before == "::" and code[at - 2].is_name and not nvidia.library_of(code[at - 2].text):
                 self._own.add(name)
+
+    def traps(self) -> list[tuple[str, Trap]]:
+        """Each trap with its file, in the order of the files and their lines."""
+        by_file = {file: list(found) for file, found in self._traps.items()}
+        for macro, file, trap in self._macro_traps:
+            if macro in self._takers:
+                by_file[file].append(trap)
+        return [
+            (file, trap)
+            for file, found in by_file.items()
+            for trap in sorted(found, key=lambda trap: trap.line)
+        ]
+
+    def is_overloaded(self, kernel: Kernel) -> bool:
+        """Whether its file has a kernel of the same name with other parameters."""
+        return len(self._signatures[kernel.file, kernel.name]) > 1
 
     def launches(self) -> dict[Kernel, list[Place]]:
         """Each launch, under the first kernel of its name in its own file, or else in any file."""

@@ -57,6 +57,7 @@ class Code:
     tokens: list[Token] = field(default_factory=list)
     partners: dict[int, int] = field(default_factory=dict)  # for each bracket, the other one
     open: int = NOWHERE
+    needs: dict[int, tuple[str, ...]] = field(default_factory=dict)  # by line, its `#ifdef`s' macros
     _depths: dict[int, int] = field(default_factory=dict)
 
     def __getitem__(self, index: int) -> Token:
@@ -85,6 +86,13 @@ class Code:
     def end_of(self, opener: int) -> int:
         """The index of the bracket that closes one, or the end of the code if none does."""
         return self.partners.get(opener, len(self.tokens))
+
+    @property
+    def macro_parameters(self) -> list[str]:
+        """The parameters of the macro that this defines, if it does."""
+        if self.directive != "define" or self[1].text != "(" or self[1].is_spaced:
+            return []
+        return [self.text(item) for item in self.items(1)]
 
     def items(self, opener: int) -> list[range]:
         """The parts between the commas in a pair of brackets."""
@@ -136,27 +144,39 @@ def _lines(text: str, clock: Clock) -> Iterator[list[Token]]:
 class _Branch(NamedTuple):
     open: int  # the open bracket at the `#if`, from which each of its branches starts
     was_hidden: bool
+    outer_needs: tuple[str, ...]  # the macros that the `#ifdef`s around it ask for
+
+
+def _needed_macro(directive: list[Token]) -> tuple[str, ...]:
+    """The macro of `#ifdef X` or `#if defined(X)`, unless it is the compiler's."""
+    match [token.text for token in directive[1:]]:
+        case ["ifdef", macro] | ["if", "defined", macro] | ["if", "defined", "(", macro, ")"]:
+            return () if macro.startswith("_") else (macro,)
+    return ()
 
 
 def read(text: str, clock: Clock) -> list[Code]:
     """A source's code, and then its macros and conditions. Every branch counts, except `#if 0`."""
     body, directives, is_hidden = Code(), [], False
     branches: list[_Branch] = []
+    needs: tuple[str, ...] = ()
     for tokens in _lines(text, clock):
         if not tokens or tokens[0].text != "#":
             for token in () if is_hidden else tokens:
                 body.append(token)
+                body.needs[token.line] = needs
             continue
         word = tokens[1].text if len(tokens) > 1 else "#"
         is_never = [token.text for token in tokens[2:]] == ["0"]
         if word in ("if", "ifdef", "ifndef"):
-            branches.append(_Branch(body.open, is_hidden))
+            branches.append(_Branch(body.open, is_hidden, needs))
+            needs = (*needs, *_needed_macro(tokens))[:MAX_DEPTH]
             is_hidden = is_hidden or (word == "if" and is_never)
         elif word in ("elif", "else") and branches:
             body.go_back_to(branches[-1].open)
-            is_hidden = branches[-1].was_hidden or is_never
+            is_hidden, needs = branches[-1].was_hidden or is_never, branches[-1].outer_needs
         elif word == "endif" and branches:
-            is_hidden = branches.pop().was_hidden
+            _, is_hidden, needs = branches.pop()
         if not is_hidden and word in ("define", "if", "ifdef", "ifndef", "elif"):
             directives.append(Code(word))
             for token in tokens[2:]:

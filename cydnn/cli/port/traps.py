@@ -50,15 +50,39 @@ def scalars_by_address(code: Code, clock: Clock) -> Iterator[Trap]:
                     yield Trap(SCALAR, code[argument.start].line, parameter, code.text(argument))
 
 
-def tested_statuses(code: Code, functions: Sequence[Function], clock: Clock) -> Iterator[Trap]:
-    """Each test of a status that Python will not have, be it of a call or of a variable."""
+def takers(code: Code) -> Iterator[str]:
+    """The macros and functions whose first argument is a call's status, as in `CHECK(call(…))`."""
+    for at in range(2, len(code.tokens)):
+        called = _called(code, at) if code[at - 1].text == "(" else None
+        if called and called.drops_status:
+            yield code[at - 2].text
+
+
+def if_given_a_status(code: Code, clock: Clock) -> list[Trap]:
+    """The further traps that a macro has if its first argument is a status, as in `(call) != 0`."""
+    if not (parameters := code.macro_parameters):
+        return []
+    known = {(trap.line, trap.code) for trap in tested_statuses(code, [], clock)}
+    found = tested_statuses(code, [], clock, given=parameters[0])
+    return [trap for trap in found if (trap.line, trap.code) not in known]
+
+
+def tested_statuses(
+    code: Code, functions: Sequence[Function], clock: Clock, given: str = ""
+) -> Iterator[Trap]:
+    """Each test of a status that Python will not have, be it of a call or of a variable.
+
+    `given` is a macro's parameter that holds such a status.
+    """
     ends = {function.body.stop for function in functions}
-    origins: dict[str, str] = {}  # for each variable with a status that Python lacks, its source
+    # For each variable with a status that Python lacks, its source.
+    origins = {given: given} if given else {}
+    start = code.end_of(1) if given else 0
     kept: set[str] = set()  # the variables with a status that Python has too
     for at, token in enumerate(code.tokens):
         if at in ends:
             origins, kept = {}, set()
-        if not token.is_name:
+        if not token.is_name or at < start:
             continue
         span, about, is_lost = range(at, at + 1), token.text, False
         if called := _called(code, at):
@@ -85,13 +109,24 @@ def _variable(code: Code, at: int) -> str:
     return f".{code[at].text}" if code[at - 1].text in _MEMBER else code[at].text
 
 
+def _whole_value(code: Code, at: int) -> str:
+    """The one word that the variable at `at` is set to, as in `e = (call);`."""
+    match [code[index].text for index in range(at + 1, at + 6)]:
+        case ["=", word, ";", *_] | ["=", "(", word, ")", ";"]:
+            return word
+    return ""
+
+
 def _assign(code: Code, at: int, origins: dict[str, str], kept: set[str]) -> None:
     """Note what the variable at `at` holds from here on."""
     name = _variable(code, at)
     source = _called(code, at + 2) if code[at + 1].text == "=" else None
+    copied = origins.get(_whole_value(code, at))
     origins.pop(name, None)
     kept.discard(name)
-    if source and source.drops_status:
+    if copied:
+        origins[name] = copied
+    elif source and source.drops_status:
         origins[name] = code[at + 2].text
     elif source and source.gives_status:
         kept.add(name)

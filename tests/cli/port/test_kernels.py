@@ -1,5 +1,8 @@
 import ast
 
+from cydnn import ops
+from support import ROOT
+
 SOURCE = """#include "net/math.h"
 #include <string.h>
 __global__ void plain(float* x);
@@ -65,3 +68,41 @@ def test_a_launch_belongs_to_one_kernel_by_preference_in_its_own_file(survey):
     kernel, launch = "__global__ void k() {}\n", "void f() { k<<<1, 1>>>(); }"
     kernels = survey({"a.cu": kernel * 2, "b.cu": kernel + launch, "c.cu": launch})["kernels"]
     assert [[place["file"] for place in x["launches"]] for x in kernels] == [["./c.cu"], [], ["./b.cu"]]
+
+
+VARIED = """
+__global__ void fill(int n) {}
+__global__ void fill(int n, float* x, float value = 1.0f) {}
+namespace net {
+template <class T> __global__ void scale(T* x) {}
+template <class T> __global__ void scale(T* x, int n) {}
+}
+#if defined(GPU)
+#ifdef __CUDACC__
+__global__ void guarded(float* x, float* y) {}
+#endif
+#else
+__global__ void otherwise() {}
+#endif
+#define MAKE(name) __global__ void name(float* x) {}
+MAKE(made)
+"""
+
+
+def test_each_line_loads_its_own_kernel(survey, cpu_handle):
+    lines = [kernel["load"] for kernel in survey(VARIED)["kernels"]]
+    kernels = [eval(line.replace("<T>", "<int>").replace("T*", "int*"), {"ops": ops}) for line in lines]
+    ran = []
+    for kernel, count in zip(kernels, [1, 3, 1, 2, 2, 0], strict=True):
+        kernel.reference = lambda *arguments: ran.append(len(arguments))
+        kernel(1, 1, *[0] * count)
+    assert ran == [1, 3, 1, 2, 2, 0]
+
+
+def test_the_examples_lack_nothing_and_their_checks_are_traps(survey):
+    sources = {path.name: path.read_text() for path in (ROOT / "docs/examples").glob("*.[ch]*")}
+    found = survey(sources)
+    assert {name["verdict"] for name in found["names"]} == {"works", "changes"}
+    assert len(found["kernels"]) == 6
+    statuses = {trap["file"] for trap in found["traps"] if trap["kind"] == "status"}
+    assert statuses == {"./layer.c", "./train.h"}

@@ -93,3 +93,21 @@ def test_the_tables_end_with_every_place_of_a_trap(port):
     names, _, end = output.partition("TRAP: a status is tested (5)")
     assert "a.c:2, 3, 4 and 2 more" in names and "a.c:2, 3, 4, 5, 6" in end
     assert "more" not in port({}, "a.c", "--all")[1]
+
+
+@pytest.mark.parametrize(
+    ("body", "code"),
+    [
+        ("if ((call) != 0) g()", "(call) != 0"),
+        ("if (call) g()", "if (call)"),
+        ("{ int e = (call); if (e) g(); }", "if (e)"),
+        ("if ((call) != cudaSuccess) g()", "(call) != cudaSuccess"),
+    ],
+)
+def test_a_macro_that_is_given_a_status_has_a_trap(survey, body, code):
+    header = (
+        f"#include <cudnn.h>\ncudnnHandle_t h;\n#define CHECK(call) {body}\n#define NEED(x) if (x) g()"
+    )
+    source = "void f() { CHECK(cudnnDestroy(h)); NEED(cudnnGetVersion()); }"
+    found = survey({"a.c": source, "z.h": header})["traps"]
+    assert [(trap["file"], trap["line"], trap["code"]) for trap in found] == [("./z.h", 3, code)]

@@ -4,16 +4,18 @@ from __future__ import annotations
 
 import math
 import textwrap
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from enum import IntEnum
 
 from cydnn._calls.generated.types import cudnnMathType_t
 from cydnn._calls.options import MATH_TYPE
-from cydnn.tuning.choices import Algorithm, Choice, Record, choice_from, whole
+from cydnn.tuning.choices import Algorithm, Choice, Record, choice_from, spelled_out, whole
 from cydnn.tuning.ways import Runner, Way
 
 _MEASURES = "gpu_time", "spread", "host_time", "error"
+# Times that differ by less than these shares tell nothing. The host's are much the noisier.
+GPU_NOISE, HOST_NOISE = 0.01, 0.1
 
 
 @dataclass(frozen=True)
@@ -70,6 +72,22 @@ class Candidate:
             return math.inf
         return self.gpu_time if self.choice._is_kept_plan() else max(self.gpu_time, self.host_time or 0)
 
+    @property
+    def _label(self) -> str:
+        """`name`, with the knobs by their names."""
+        return self.name if self.algo is not None else spelled_out(self.choice)
+
+    @property
+    def _is_host_bound(self) -> bool:
+        """Whether it ranks by its host time."""
+        return (self.gpu_time or 0) < self.score < math.inf
+
+    def _ties_with(self, fastest: Candidate) -> bool:
+        if self._is_host_bound and fastest._is_host_bound:
+            is_as_fast = (self.gpu_time or 0) <= (1 + GPU_NOISE) * (fastest.gpu_time or 0)
+            return is_as_fast and self.score <= (1 + HOST_NOISE) * fastest.score
+        return self.score <= (1 + GPU_NOISE) * fastest.score
+
     def _record(self) -> Record:
         """JSON has no infinity, so an error that is not finite becomes None."""
         measures = {name: getattr(self, name) for name in _MEASURES}
@@ -100,6 +118,15 @@ class Candidate:
         )
 
 
+def best_first(rows: Sequence[Candidate]) -> list[Candidate]:
+    """By score; but of those that tie with the fastest, the deterministic and then the leanest wins."""
+    rows = sorted(rows, key=lambda row: row.score)
+    tied = [index for index, row in enumerate(rows) if row._ties_with(rows[0])]
+    winner = min(tied, key=lambda index: (not rows[index].deterministic, rows[index].workspace_size))
+    rows.insert(0, rows.pop(winner))
+    return rows
+
+
 def refusals_text(rows: Iterable[Candidate], width: int = 100) -> str:
     """Each reason, and the ways that were refused for it."""
     lines = []
@@ -115,7 +142,7 @@ def refusals(rows: Iterable[Candidate]) -> dict[str, str]:
     reasons: dict[str, dict[str, list[str]]] = {}
     for row in rows:
         if row.refusal is not None:
-            math_types = reasons.setdefault(row.refusal, {}).setdefault(row.name, [])
+            math_types = reasons.setdefault(row.refusal, {}).setdefault(row._label, [])
             if row.algo is not None:
                 math_types.append(MATH_TYPE.word(row.math_type))
     texts = {}
@@ -132,6 +159,14 @@ def microseconds(seconds: float | None) -> str:
     if seconds is None:
         return "-"
     return f"{seconds * 1e6:,.{0 if seconds >= 1e-3 else 1}f}"
+
+
+def duration(seconds: float) -> str:
+    """A time with its unit."""
+    if seconds < 1e-3:
+        return f"{microseconds(seconds)} µs"
+    value, unit = (seconds * 1e3, "ms") if seconds < 1 else (seconds, "s")
+    return f"{value:,.{2 if value < 10 else 1}f} {unit}"
 
 
 def byte_size(nbytes: int) -> str:

@@ -19,6 +19,12 @@ from cydnn.runtime.errors import ArgumentError, ArgumentTypeError
 
 Record = dict[str, Any]
 
+_KNOB_NAMES = {
+    int(knob): knob.name.removeprefix("CUDNN_KNOB_TYPE_").lower()
+    for knob in t.cudnnBackendKnobType_t
+    if knob != t.CUDNN_KNOB_TYPE_COUNTS  # a later cuDNN gives that number to a new knob
+}
+
 
 class Algorithm(NamedTuple):
     """A legacy algorithm with its math type. One means little without the other."""
@@ -203,6 +209,28 @@ class Rewritten(NamedTuple):
 
 
 Choice = Engine | Algorithm | OwnKernel | Cublas | CublasLt | Repacked | Unfused | Rewritten
+
+
+def innermost(choice: Choice) -> Choice:
+    """What runs inside any copies and rewrites."""
+    return innermost(choice.choice) if isinstance(choice, Repacked | Unfused | Rewritten) else choice
+
+
+def named_knobs(choice: Choice) -> list[tuple[str, int]]:
+    """The knobs of its `innermost`. An engine's are named as in `cudnnBackendKnobType_t`."""
+    inner = innermost(choice)
+    if isinstance(inner, Engine):
+        return [(_KNOB_NAMES.get(knob, f"k{knob}"), value) for knob, value in inner.knobs]
+    return list(getattr(inner, "knobs", ()))
+
+
+def spelled_out(choice: Choice) -> str:
+    """Its text for people. In `str`, which files hold, an engine's knobs go by their numbers."""
+    inner = innermost(choice)
+    if not isinstance(inner, Engine):
+        return str(choice)
+    words = [str(Engine(inner.number)), *(f"{name}={value}" for name, value in named_knobs(inner))]
+    return str(choice).replace(str(inner), " ".join(words), 1)
 
 
 def choice_from(record: Record) -> Choice:

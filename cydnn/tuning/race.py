@@ -15,7 +15,7 @@ from cydnn.runtime import memory
 from cydnn.runtime.errors import ArgumentError, ArgumentTypeError, Error
 from cydnn.runtime.streams import Stream
 from cydnn.tuning import decisions, planner, trust, winners
-from cydnn.tuning.candidates import Candidate
+from cydnn.tuning.candidates import Candidate, best_first
 from cydnn.tuning.results import SearchResults
 from cydnn.tuning.saved import Options
 from cydnn.tuning.scratch import Scratch
@@ -96,7 +96,7 @@ class _Race:
                 self.enter(way)
         if not self.timed:
             raise planner.nothing_runs(self.problem, self.errors)
-        return self.final() + self.refused
+        return best_first(self.final()) + self.refused
 
     def enter(self, way: Way) -> None:
         if self.timed and time.perf_counter() > self.deadline:
@@ -155,7 +155,7 @@ class _Race:
         turns = [[replay.seconds() for replay in replays] for _ in range(FINAL_RUNS)]
         for index, times in enumerate(zip(*turns, strict=True)):
             rows[index] = _with_times(rows[index], list(times))
-        return sorted(rows, key=lambda row: row.score)
+        return rows
 
 
 def _with_times(row: Candidate, times: list[float]) -> Candidate:

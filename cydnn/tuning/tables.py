@@ -2,14 +2,16 @@
 
 from __future__ import annotations
 
+import io
 import sys
-import textwrap
-from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterable, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
 from cydnn._calls.options import MATH_TYPE
 from cydnn.tuning.candidates import Candidate, byte_size, microseconds
+
+_NARROWEST_TEXT = 16
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -27,7 +29,7 @@ class Row(Candidate):
 
 
 def ranked(candidates: Iterable[Candidate], flops: int, nbytes: int) -> list[Row]:
-    """Rows for candidates that stand in the order of their `score`."""
+    """Rows for candidates that stand best first."""
     return [
         Row(**vars(c), rank=rank, flops=flops, bytes=nbytes) for rank, c in enumerate(candidates, 1)
     ]
@@ -38,7 +40,7 @@ class Column(NamedTuple):
 
     heading: str
     text: Callable[[Row], str]
-    value: Callable[[Row], float | None] | None = None
+    value: Callable[[Row], float | str | None] | None = None
     is_words: bool = False
 
 
@@ -96,7 +98,7 @@ COLUMNS: dict[str, Column] = {
     "deterministic": Column("det", lambda row: "yes" if row.deterministic else "no", is_words=True),
     "math_type": Column("math", lambda row: MATH_TYPE.word(row.math_type), is_words=True),
     "error": Column("error", _error, lambda row: row.error),
-    "way": Column("way", lambda row: row.name, is_words=True),
+    "way": Column("way", lambda row: row._label, lambda row: row.name, is_words=True),
     "notes": Column("notes", _notes, is_words=True),
 }
 
@@ -110,27 +112,34 @@ def columns_for(rows: Sequence[Row]) -> dict[str, Column]:
     return columns
 
 
-def table_of(
-    columns: Collection[Column], rows: Iterable[Row], width: int = sys.maxsize
-) -> Iterator[str]:
+def table_of(columns: Collection[Column], rows: Iterable[Row], width: int = sys.maxsize) -> list[str]:
     """The lines of a table of candidates."""
     cells = [[column.text(row) for column in columns] for row in rows]
     left = [index for index, column in enumerate(columns) if column.is_words]
     return text_table([[column.heading for column in columns], *cells], width, left)
 
 
-def text_table(lines: Sequence[Sequence[str]], width: int, left: Collection[int] = ()) -> Iterator[str]:
-    """Cells to the right, but in the columns of `left`. The last column wraps at `width`."""
-    widths = [max(map(len, column)) for column in zip(*lines, strict=True)]
-    gap = "  " if sum(widths) + 2 * (len(widths) - 1) <= width else " "
-    for *cells, text in lines:
-        start = ""
-        for index, cell in enumerate(cells):
-            start += (cell.ljust if index in left else cell.rjust)(widths[index]) + gap
-        indent = " " * (len(start) + 2)
-        longest_word = max(map(len, text.split()), default=0)
-        if len(start + text) > width and len(indent) + longest_word > width:
-            yield start.rstrip()
-            start = indent = " " * max(width - len(text), 4)
-        wrapper = textwrap.TextWrapper(width, start, indent, break_on_hyphens=False)
-        yield wrapper.fill(text) or start.rstrip()
+def text_table(lines: Sequence[Sequence[str]], width: int, left: Collection[int] = ()) -> list[str]:
+    """Cells to the right, but in the columns of `left`. The last column wraps at `width`.
+
+    No number is cut: a table whose other columns leave the last too little room is wider.
+    """
+    from rich.cells import cell_len
+    from rich.console import Console
+    from rich.table import Table
+    from rich.text import Text
+
+    *widths, last = (max(map(cell_len, column)) for column in zip(*lines, strict=True))
+    gap = 2 if sum(widths) + 2 * len(widths) + last <= width else 1
+    taken = sum(widths) + gap * len(widths)
+    last = min(last, max(width - taken, _NARROWEST_TEXT))
+    table = Table.grid(padding=(0, gap, 0, 0))
+    for index in range(len(widths)):
+        table.add_column(justify="left" if index in left else "right", no_wrap=True)
+    table.add_column(overflow="fold")
+    for cells in lines:
+        table.add_row(*map(Text, cells))  # a bare str would be read as markup
+    text = io.StringIO()
+    plain = Console(file=text, width=taken + last, force_terminal=False, force_jupyter=False)
+    plain.print(table)
+    return [line.rstrip() for line in text.getvalue().splitlines()]

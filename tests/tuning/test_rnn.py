@@ -6,6 +6,7 @@ import pytest
 import cydnn
 from cydnn import RNNProblem, capi
 from cydnn.tuning import rnn as tuning
+from cydnn.tuning.candidates import best_first
 from support import assert_close, poisoned
 from support.rnns import Case
 
@@ -18,7 +19,7 @@ def test_a_search_ranks_algorithms_whose_results_are_right(handle, direction):
     results = problem.search(handle, check=True)
     ran = [row for row in results if row.ok]
     assert all(0 < row.error < 3e-3 for row in ran)
-    assert [row.score for row in ran] == sorted(row.score for row in ran)
+    assert ran == best_first(ran)
     assert len({row.algo for row in ran}) == (1 if handle.device == "cpu" else 3)
     assert f"{direction} lstm 64->64 batch 8 steps 6 float16" in str(results)
 

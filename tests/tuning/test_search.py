@@ -4,6 +4,7 @@ import pytest
 import cydnn
 from cydnn import capi
 from cydnn.tuning import convolution, winners
+from cydnn.tuning.candidates import best_first
 from cydnn.tuning.scratch import Scratch
 from support import FLOATS, assert_close, poisoned
 from support.convolutions import DIRECTIONS, Case
@@ -20,7 +21,7 @@ def test_whatever_a_search_returns_runs(handle, dtype, format, direction):
     case = Case(*LAYER, dtype, format, padding=1)
     results, expected = case.search(handle, direction, check=True), case.expected(direction)
     ran = [row for row in results if row.ok]
-    assert ran == list(results[: len(ran)]) == sorted(ran, key=lambda row: row.score)
+    assert ran == list(results[: len(ran)]) == best_first(ran)
     for row in ran:
         assert row.gpu_time > 0 and row.host_time > 0 and row.spread >= 0
         out = poisoned(case.descriptors(direction)[2])

@@ -7,19 +7,11 @@ from collections.abc import Collection, Hashable, Sequence
 from cydnn.cli.reports.charts import Axis, Plot, Point, bar, legend, swatch
 from cydnn.cli.reports.markup import Content, Markup, tag
 from cydnn.cli.results import Ceilings, Result, shared_fields
-from cydnn.tuning.candidates import byte_size, microseconds
+from cydnn.tuning.candidates import byte_size, duration
 from cydnn.tuning.tables import Row, speed
 
 _COLOURS = 6
 _LEADING_LAYERS = 20
-
-
-def duration(seconds: float) -> str:
-    """A time with its unit."""
-    if seconds < 1e-3:
-        return f"{microseconds(seconds)} µs"
-    value, unit = (seconds * 1e3, "ms") if seconds < 1 else (seconds, "s")
-    return f"{value:,.{2 if value < 10 else 1}f} {unit}"
 
 
 def rate(per_second: float, unit: str) -> str:

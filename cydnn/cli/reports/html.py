@@ -7,10 +7,10 @@ from importlib import resources
 from statistics import geometric_mean
 
 from cydnn.cli.reports import figures
-from cydnn.cli.reports.figures import anchor, duration, rate
+from cydnn.cli.reports.figures import anchor, rate
 from cydnn.cli.reports.markup import Content, Markup, Table, facts, tag
 from cydnn.cli.results import RIVALS, Environment, Result, Run, Total, rivals_among, shared_fields
-from cydnn.tuning.candidates import byte_size, refusals
+from cydnn.tuning.candidates import byte_size, duration, refusals
 from cydnn.tuning.tables import Row, columns_for
 
 # With more problems than this, the page leaves out the candidates that it would fold away.

@@ -10,13 +10,20 @@ import warnings
 from collections.abc import Sequence
 
 import cydnn
-from cydnn.cli import bench, compare, info, port, replay
+from cydnn.cli import bench, compare, info, port, replay, report
 from cydnn.cli.text import printable
 
 FAILED, BAD_INPUT, INTERRUPTED = 1, 2, 130
 
 # Each has SUMMARY, `add_arguments(parser)`, and `run(arguments)`, which gives the exit status.
-COMMANDS = {"info": info, "bench": bench, "compare": compare, "port": port, "replay": replay}
+COMMANDS = {
+    "info": info,
+    "bench": bench,
+    "report": report,
+    "compare": compare,
+    "port": port,
+    "replay": replay,
+}
 
 
 def _show_warning(message: object, *details: object, **more: object) -> None:

@@ -9,30 +9,27 @@ import sys
 import tempfile
 import time
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
-from pathlib import Path
+from contextlib import contextmanager, suppress
 from typing import TextIO
 
 import cydnn
-from cydnn.cli import documents, flags, readers, suites, values, workload
+from cydnn.cli import documents, flags, outputs, readers, suites, workload
 from cydnn.cli.readers.sizes import Sizes
-from cydnn.cli.reports import html, script, spreadsheet, terminal
+from cydnn.cli.reports import script, terminal
 from cydnn.cli.results import Result, Run
 from cydnn.cli.runner import DeviceLost, Runner
 from cydnn.cli.text import printable
 from cydnn.cli.values import InputError
 from cydnn.cli.workload import Entry, Request
-from cydnn.runtime import driver, files
+from cydnn.runtime import driver
 from cydnn.tuning.saved import Options
 
 SUMMARY = "Time every way to run each problem, and rank the ways."
 FAILED, INTERRUPTED = 1, 130
 CHECKPOINT_SECONDS = 10
-MOST_DETAILED = 8
 
 _LAYER = {"input": (8, 32, 28, 28), "filter": (32, 32, 3, 3)}
 _BUILT_IN = Request("convolution", {**_LAYER, "padding": 1, "dtype": "float16", "format": "NHWC"})
-_OUTPUTS = {"json": documents.json_text, "csv": spreadsheet.csv_text, "html": html.page}
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -60,12 +57,10 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("--cache", metavar="FILE", help="save the winners there, and search only what it lacks")
     add("--resume", nargs="?", const="", metavar="FILE", help="finish the run in FILE, or in --json's")
     add("--device", help="a GPU's number, or cpu for the NumPy reference device")
-    add = parser.add_argument_group("the output").add_argument
+    output = parser.add_argument_group("the output")
+    outputs.add_arguments(output)
+    add = output.add_argument
     add("--list", action="store_true", help="print the problems and run nothing; needs no GPU")
-    add("--details", action="store_true", help="rank the candidates of a long list's problems too")
-    add("--top", type=values.whole, default=10, metavar="N", help="candidates shown; 0 for all (10)")
-    for name in _OUTPUTS:
-        add(f"--{name}", metavar="FILE", help=f"write {name.upper()}; - is standard output")
     add("--emit", choices=["python"], help="print a script that runs the winners")
 
 
@@ -82,7 +77,7 @@ def run(arguments: argparse.Namespace) -> int:
     if arguments.list:
         if screen is sys.stdout:
             print(terminal.listing(entries))
-        return _write(arguments, Run([Result.of(entry) for entry in entries]))
+        return outputs.write(arguments, Run([Result.of(entry) for entry in entries]))
 
     if arguments.cache is not None:
         cydnn.use_cache(arguments.cache)
@@ -90,10 +85,6 @@ def run(arguments: argparse.Namespace) -> int:
     options = Options(arguments.workspace_limit, arguments.deterministic, arguments.cold, check)
     with cydnn.Handle(_device(arguments.device, screen), exclude=arguments.exclude) as handle:
         return _benchmark(arguments, Runner(handle, entries, options, not arguments.no_find), screen)
-
-
-def _say(text: object) -> None:
-    print(f"cydnn: {printable(text)}", file=sys.stderr)
 
 
 def _requests(given: list[Request], sources: list[str], sizes: Sizes) -> Iterator[Request]:
@@ -105,7 +96,7 @@ def _requests(given: list[Request], sources: list[str], sizes: Sizes) -> Iterato
         if source != "-" and not os.path.lexists(source):
             raise InputError(f"{source} is neither a file nor a suite: {', '.join(suites.SUITES)}")
         try:
-            for request in readers.read(source, lambda text: _say(f"{source}: {text}"), sizes):  # noqa: B023
+            for request in readers.read(source, lambda text: outputs.say(f"{source}: {text}"), sizes):  # noqa: B023
                 yield request._replace(place=f"{source}: {request.place}".rstrip(": "))
         except InputError as error:
             raise error._within(source) from None
@@ -113,27 +104,16 @@ def _requests(given: list[Request], sources: list[str], sizes: Sizes) -> Iterato
 
 def _check_outputs(arguments: argparse.Namespace) -> TextIO:
     """Refuse, before any work, outputs that would fail or do harm. Returns where the tables go."""
-    named = {f"--{name}": getattr(arguments, name) for name in (*_OUTPUTS, "cache")}
-    paths = {flag: path for flag, path in named.items() if path is not None}
+    paths = outputs.paths(arguments, "cache")
     to_screen = [flag for flag, path in paths.items() if path == "-"]
     if arguments.emit:
         to_screen.append("--emit")
-    if len(to_screen) > 1 or "--cache" in to_screen:
-        raise InputError(f"{' and '.join(to_screen)} cannot use standard output; name a file")
+    outputs.check_screen(to_screen)
     if arguments.list and (arguments.emit or arguments.html):
         raise InputError("--list runs nothing, so there is nothing for --html or --emit")
     if arguments.resume == "" and arguments.json in (None, "-"):
         raise InputError("--resume needs a file: its own, or that of --json")
-    taken = {os.path.realpath(s): "an input" for s in arguments.sources if s not in suites.SUITES}
-    for flag, path in paths.items():
-        real = Path(os.path.realpath(path))
-        if not (_is_file(path) or real.is_dir()):
-            continue
-        if str(real) in taken:
-            raise InputError(f"{flag} {path} would overwrite {taken[str(real)]}")
-        taken[str(real)] = f"the file of {flag}"
-        if flag != "--cache" and (real.is_dir() or not os.access(real.parent, os.W_OK | os.X_OK)):
-            raise InputError(f"{flag} {path} is not a file in a folder that can be written")
+    outputs.check_files(paths, [path for path in arguments.sources if path not in suites.SUITES])
     return sys.stderr if to_screen else sys.stdout
 
 
@@ -147,7 +127,7 @@ def _device(asked: str | None, screen: TextIO) -> str | None:
 def _benchmark(arguments: argparse.Namespace, runner: Runner, screen: TextIO) -> int:
     if arguments.resume or (arguments.resume == "" and os.path.exists(arguments.json)):
         runner.resume(arguments.resume or arguments.json)
-    checkpoint = arguments.json if _is_file(arguments.json) else arguments.resume or None
+    checkpoint = arguments.json if outputs.is_file(arguments.json) else arguments.resume or None
     run, stop, status = runner.run, None, 0
     try:
         saved_at, waiting = time.monotonic(), runner.waiting()
@@ -156,10 +136,11 @@ def _benchmark(arguments: argparse.Namespace, runner: Runner, screen: TextIO) ->
                 begin(runner.entries[index])
                 runner.measure(index)
                 if checkpoint and time.monotonic() - saved_at > CHECKPOINT_SECONDS:
-                    _save(checkpoint, documents.json_text(run))
+                    outputs.save(checkpoint, documents.json_text(run))
                     saved_at = time.monotonic()
-        if arguments.html:
-            runner.measure_ceilings()
+        if arguments.html or outputs.is_file(arguments.json):  # `cydnn report` may draw it later
+            with suppress(cydnn.OutOfMemoryError):  # the results matter more than their roofline
+                runner.measure_ceilings()
     except KeyboardInterrupt:
         stop, status = "interrupted", INTERRUPTED
     except DeviceLost as error:
@@ -169,41 +150,19 @@ def _benchmark(arguments: argparse.Namespace, runner: Runner, screen: TextIO) ->
         descriptor, checkpoint = tempfile.mkstemp(".json", "cydnn-bench-")
         os.close(descriptor)
     if checkpoint and checkpoint != arguments.json:
-        _save(checkpoint, documents.json_text(run))
-    status = _write(arguments, run) or status
-    detailed = arguments.details or len(run.results) <= MOST_DETAILED
-    print(terminal.report(run, detailed, arguments.top or None), file=screen)
+        outputs.save(checkpoint, documents.json_text(run))
+    status = outputs.write(arguments, run) or status
+    print(outputs.tables(arguments, run), file=screen)
     if arguments.emit:
         print(script.python(run, runner.entries), end="")
     if stop:
-        _say(stop)
+        outputs.say(stop)
         again = f"--resume {shlex.quote(checkpoint or '')}"
-        _say(f"{len(run.finished())} of {len(run.results)} problems are kept; to go on, add {again}")
+        outputs.say(
+            f"{len(run.finished())} of {len(run.results)} problems are kept; to go on, add {again}"
+        )
     has_failure = any(result.cause for result in run.results)
     return status or (FAILED if has_failure else 0)
-
-
-def _is_file(path: str | None) -> bool:
-    return path not in (None, "-") and (os.path.isfile(str(path)) or not os.path.exists(str(path)))
-
-
-def _save(path: str, text: str) -> bool:
-    try:
-        files.replace_text(Path(path), text)
-    except OSError as error:
-        _say(f"{path} was not written: {error.strerror}")
-        return False
-    return True
-
-
-def _write(arguments: argparse.Namespace, run: Run) -> int:
-    """Write each output that was asked for. One that fails does not stop the others."""
-    wanted = [(getattr(arguments, name), render) for name, render in _OUTPUTS.items()]
-    written = [_save(path, render(run)) for path, render in wanted if path not in (None, "-")]
-    for path, render in wanted:
-        if path == "-":
-            sys.stdout.write(render(run))
-    return 0 if all(written) else FAILED
 
 
 @contextmanager

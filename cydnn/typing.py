@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
-from ctypes import c_void_p
+from ctypes import c_double, c_float, c_void_p
 from typing import (
     TYPE_CHECKING,
     Any,
@@ -23,7 +23,7 @@ __all__ = [
     *("ActivationMode", "BatchNormMode", "CTCAlgorithm", "CTCGradientMode", "CTCNormalization"),
     *("ConvolutionMode", "FoldingDirection", "MathType", "PoolingMode", "RNNAlgorithm", "RNNBias"),
     *("RNNCell", "RNNDataLayout", "RNNInputMode", "ReduceOp", "SeqDataAxis", "SoftmaxAlgorithm"),
-    *("SoftmaxMode", "TensorFormat", "TensorOp"),
+    *("SoftmaxMode", "ScalarLike", "TensorFormat", "TensorOp"),
 ]
 
 
@@ -83,6 +83,7 @@ DeviceLike: TypeAlias = int | str | TorchDevice | NumberedDevice | CoreDevice
 Format: TypeAlias = Literal["NCHW", "NHWC"]
 HostArray: TypeAlias = numpy.ndarray[Any, Any]
 IntsLike: TypeAlias = SupportsIndex | Sequence[SupportsIndex]  # one for each axis, or one for all
+ScalarLike: TypeAlias = "float | c_float | c_double | _CArgObject | _Pointer[Any] | HostArray"
 StreamLike: TypeAlias = SupportsCudaStream | int
 
 # The words that the descriptor classes take. Each also takes the C constant that it stands for.
@@ -116,6 +117,8 @@ TensorOp: TypeAlias = Literal["add", "mul", "min", "max", "sqrt", "not"]
 # The result of a function that takes `out`: that array, or if none is given, a `DeviceArray`. And the
 # parameter of a class that may be named without it. Python 3.11 has no defaults for these at run time.
 if TYPE_CHECKING:
+    from ctypes import _CArgObject, _Pointer
+
     import typing_extensions
 
     from cydnn import DeviceArray, Handle

@@ -15,12 +15,14 @@ from cydnn.runtime.memory cimport Memory, View, get_layout
 from cydnn.runtime.streams cimport Stream, to_stream
 
 from collections.abc import Sequence
+from functools import partial
 from typing import Any
 
 import numpy as np
 
 from cydnn._calls.failures import not_supported
 from cydnn._kernels.parameters import PLAIN, Parameter
+from cydnn.runtime import graphs
 from cydnn.runtime.arguments import as_int_in
 from cydnn.runtime.dtypes import code_of, dtype_of
 from cydnn.runtime.errors import ArgumentError, ArgumentTypeError, Error, host_memory
@@ -156,7 +158,7 @@ cdef class Entry:
         work.settle()
         if on_host is not None:
             packed = [places[at][:self.slots[at].size] for at in range(len(arguments))]
-            on_reference(kernel, shape[0], packed, on_host)
+            graphs.run_or_record(stream, partial(on_reference, kernel, shape[0], packed, on_host))
             return work.end()
         with nogil:
             status = api.cuLaunchKernel(

@@ -23,7 +23,7 @@ from cydnn.runtime.errors import ArgumentError, NotSupportedError, OutOfMemoryEr
 from cydnn.tuning.convolution import ConvolutionProblem
 from cydnn.tuning.epilogue import Epilogue
 from cydnn.tuning.fused import FusedConvolutionProblem
-from cydnn.typing import Buffer
+from cydnn.typing import Buffer, ScalarLike
 
 if TYPE_CHECKING:
     from cydnn import (
@@ -181,9 +181,9 @@ cdef object c_fused = bias_activation.cudnnConvolutionBiasActivationForward
 
 
 def cudnnConvolutionForward(
-        handle: Handle, alpha: float, xDesc: TensorDescriptor, x: Buffer, wDesc: FilterDescriptor,
+        handle: Handle, alpha: ScalarLike, xDesc: TensorDescriptor, x: Buffer, wDesc: FilterDescriptor,
         w: Buffer, convDesc: ConvolutionDescriptor, algo: int, workSpace: Buffer | None,
-        workSpaceSizeInBytes: int, beta: float, yDesc: TensorDescriptor, y: Buffer) -> None:
+        workSpaceSizeInBytes: int, beta: ScalarLike, yDesc: TensorDescriptor, y: Buffer) -> None:
     """y = alpha * conv(x, w) + beta * y."""
     if not (uses_plans and FORWARD.ran((handle, None, alpha, beta, convDesc, algo, workSpace,
                                         workSpaceSizeInBytes, xDesc, x, wDesc, w, yDesc, y))):
@@ -192,9 +192,9 @@ def cudnnConvolutionForward(
 
 
 def cudnnConvolutionBackwardData(
-        handle: Handle, alpha: float, wDesc: FilterDescriptor, w: Buffer, dyDesc: TensorDescriptor,
+        handle: Handle, alpha: ScalarLike, wDesc: FilterDescriptor, w: Buffer, dyDesc: TensorDescriptor,
         dy: Buffer, convDesc: ConvolutionDescriptor, algo: int, workSpace: Buffer | None,
-        workSpaceSizeInBytes: int, beta: float, dxDesc: TensorDescriptor, dx: Buffer) -> None:
+        workSpaceSizeInBytes: int, beta: ScalarLike, dxDesc: TensorDescriptor, dx: Buffer) -> None:
     """dx = alpha * (the gradient of conv(x, w) by x, given dy) + beta * dx."""
     if not (uses_plans and BACKWARD_DATA.ran((handle, None, alpha, beta, convDesc, algo, workSpace,
                                               workSpaceSizeInBytes, wDesc, w, dyDesc, dy, dxDesc, dx))):
@@ -203,9 +203,9 @@ def cudnnConvolutionBackwardData(
 
 
 def cudnnConvolutionBackwardFilter(
-        handle: Handle, alpha: float, xDesc: TensorDescriptor, x: Buffer, dyDesc: TensorDescriptor,
+        handle: Handle, alpha: ScalarLike, xDesc: TensorDescriptor, x: Buffer, dyDesc: TensorDescriptor,
         dy: Buffer, convDesc: ConvolutionDescriptor, algo: int, workSpace: Buffer | None,
-        workSpaceSizeInBytes: int, beta: float, dwDesc: FilterDescriptor, dw: Buffer) -> None:
+        workSpaceSizeInBytes: int, beta: ScalarLike, dwDesc: FilterDescriptor, dw: Buffer) -> None:
     """dw = alpha * (the gradient of conv(x, w) by w, given dy) + beta * dw."""
     if not (uses_plans and BACKWARD_FILTER.ran((
             handle, None, alpha, beta, convDesc, algo, workSpace, workSpaceSizeInBytes, xDesc, x,
@@ -215,9 +215,9 @@ def cudnnConvolutionBackwardFilter(
 
 
 def cudnnConvolutionBiasActivationForward(
-        handle: Handle, alpha1: float, xDesc: TensorDescriptor, x: Buffer, wDesc: FilterDescriptor,
+        handle: Handle, alpha1: ScalarLike, xDesc: TensorDescriptor, x: Buffer, wDesc: FilterDescriptor,
         w: Buffer, convDesc: ConvolutionDescriptor, algo: int, workSpace: Buffer | None,
-        workSpaceSizeInBytes: int, alpha2: float, zDesc: TensorDescriptor, z: Buffer,
+        workSpaceSizeInBytes: int, alpha2: ScalarLike, zDesc: TensorDescriptor, z: Buffer,
         biasDesc: TensorDescriptor, bias: Buffer, activationDesc: ActivationDescriptor,
         yDesc: TensorDescriptor, y: Buffer) -> None:
     """y = f(alpha1 * conv(x, w) + alpha2 * z + bias), where f is RELU or IDENTITY.

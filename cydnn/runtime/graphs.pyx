@@ -245,7 +245,7 @@ def end_capture(stream: Stream) -> GraphTemplate:
     if graph.steps is not None and (graph.has_missed or graph.is_pending):
         raise StateError(
             "a call in the capture failed, or ran at once: the reference device records only the "
-            "functions of cydnn.capi")
+            "functions of cydnn.capi, and ops.Kernel")
     return template_of(graph, "cuStreamEndCapture", stream.ptr)
 
 

@@ -31,13 +31,13 @@ import cydnn._calls.families.backend
 import cydnn._calls.families.fused_ops
 import cydnn._calls.families.lt
 from cydnn._calls.generated.types import *
-from cydnn.typing import Buffer, StreamLike
+from cydnn.typing import Buffer, ScalarLike, StreamLike
 """
 _ACCEPTED = {
     "enum": "int",
     "array": "Sequence[int] | NDArray[np.integer[Any]]",
-    "scalar": "float",
-    "value": "float",
+    "scalar": "ScalarLike",
+    "value": "ScalarLike",
     "stream": "StreamLike | None",
     "moded": "float | Sequence[float] | Buffer",
 }

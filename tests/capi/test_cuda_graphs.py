@@ -155,14 +155,12 @@ def test_random_numbers_are_drawn_at_the_launch():
     assert_allclose(x.to_host(), expected, 1e-6)
 
 
-@pytest.mark.gpu
-def test_a_kernel_is_captured(device):
-    if device == "cpu":
-        pytest.skip("needs a GPU")
-    kernel = ops.Kernel('extern "C" __global__ void bump(float* x) { x[threadIdx.x] += 1; }', "bump")
+def test_a_kernel_is_captured():
+    source = 'extern "C" __global__ void bump(float* x) { x[threadIdx.x] += 1; }'
+    kernel = ops.Kernel(source, "bump", reference=lambda x: np.add(x, 1, out=x))
     stream, x = cudaStreamCreate(), cydnn.zeros(4)
-    handle = cydnn.Handle(stream=stream)
-    runnable = cudaGraphInstantiate(captured(stream, lambda: kernel(1, 4, x, handle=handle)))
+    runnable = cudaGraphInstantiate(captured(stream, lambda: kernel(1, 4, x, stream=stream)))
+    assert not x.to_host().any()
     cudaGraphLaunch(runnable, stream)
     cudaGraphLaunch(runnable, stream)
     assert x.to_host().tolist() == [2] * 4

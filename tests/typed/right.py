@@ -1,5 +1,6 @@
 """A program that mypy must accept, with the type that it must find for each result."""
 
+import ctypes
 from typing import assert_type
 
 import numpy as np
@@ -42,6 +43,7 @@ c_handle: capi.cudnnHandle_t = capi.cudnnCreate()
 desc = assert_type(capi.cudnnCreateTensorDescriptor(), cydnn.TensorDescriptor)
 capi.cudnnSetTensorNdDescriptor(desc, capi.CUDNN_DATA_FLOAT, 4, np.array(x.shape), x.strides)
 capi.cudnnScaleTensor(c_handle, desc, x, 2.0)
+capi.cudnnScaleTensor(c_handle, desc, x, ctypes.byref(ctypes.c_float(2)))
 capi.cudaMemcpy(bytearray(x.nbytes), x, x.nbytes, capi.cudaMemcpyDeviceToHost)
 capi.cublasSscal(capi.cublasCreate(), x.size, 0.5, x, 1)
 

@@ -57,7 +57,7 @@ def test_at_stride_2_it_is_silent_for_just_the_algorithms_that_an_h200_takes(cpu
         ("3x5", "backward_data", {4, 5}),
         ("dilated", "backward_filter", {2, 4, 5, 6}),
         ("float64", "forward", {3, 4, 7}),
-        ("wide", "backward_data", {2}),
+        ("wide", "forward", {3, 4}),
         ("3-D", "forward", {3, 4, 6, 7}),
     ],
 )

@@ -121,8 +121,9 @@ cdef class Planned:
             call.descriptor(AT_A + 2 * index - 1, <Kind> self.kinds[index], USE, False)
             tensors[index] = call.tensor(AT_A + 2 * index, AT_A + 2 * index - 1, index == 2, False, 1)
         call.follow(AT_CONV, AT_A - 1)
+        # A plan leaves this workspace alone, so it may begin at any byte.
         call.block(AT_GIVEN_WORKSPACE, AT_GIVEN_SIZE, call.integer(AT_GIVEN_SIZE, 0, ULLONG_MAX),
-                   True, True, 16)
+                   True, True, 1)
         call.apart(AT_OUT, AT_A)
         call.apart(AT_OUT, AT_B)
         # Integer filters may have been reordered for the very algorithm that the call names.

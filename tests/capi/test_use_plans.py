@@ -51,6 +51,14 @@ def test_a_direction_keeps_one_plan_and_leaves_the_workspace_alone(handle, direc
     assert len(handle.plans) == 2
 
 
+def test_a_workspace_at_any_byte_costs_no_memory(handle):
+    case, workspace = Case(), cudaMalloc(64 << 20, "uint8") + 1
+    run(handle, case, "forward")
+    used = cydnn.memory_usage().used
+    assert_close(run(handle, case, "forward", workspace=workspace, size=63 << 20), case.expected())
+    assert cydnn.memory_usage().used < used + (32 << 20)
+
+
 def test_turned_off_again_it_makes_no_plan(handle):
     capi.use_plans(False)
     case = Case()

@@ -12,9 +12,10 @@ from cydnn._calls.generated import curand as table
 from cydnn._calls.generated.curand import *  # noqa: F403 (the enums)
 from cydnn._calls.generated.curand import curandOrdering_t, curandRngType_t, curandStatus_t
 from cydnn._calls.generated.types import libraryPropertyType
-from cydnn.capi.cuda._arguments import count_of, member_of, named_in_errors
+from cydnn.capi.cuda._arguments import c_function, count_of, member_of
 from cydnn.runtime import devices, driver, dry_runs, memory
 from cydnn.runtime.arguments import is_number
+from cydnn.runtime.c_values import plain_int
 from cydnn.runtime.enqueue import enqueue
 from cydnn.runtime.errors import ArgumentError, ArgumentTypeError, CurandError, RangeError, StateError
 from cydnn.runtime.regions import Region, region
@@ -98,7 +99,8 @@ def _set(generator: object, function: Callable[..., None], value: int) -> None:
     _checked(generator)._call(function, value)
 
 
-def _real(value: float, name: str) -> float:
+def _real(given: float, name: str) -> float:
+    value: Any = plain_int(given)
     if not is_number(value):
         raise ArgumentTypeError(f"{name}: expected a number, not {type(value).__name__}")
     try:
@@ -136,32 +138,32 @@ def curandGetVersion() -> int:
     return table.curandGetVersion()
 
 
-@named_in_errors
+@c_function
 def curandGetProperty(type: int) -> int:
     """The part `type` of the loaded library's version, such as `MAJOR_VERSION`."""
     return table.curandGetProperty(member_of(type, libraryPropertyType, "type"))
 
 
-@named_in_errors
+@c_function
 def curandCreateGenerator(rng_type: int) -> curandGenerator_t:
     """A generator of the kind `rng_type`, on the default device and its default stream."""
     return curandGenerator_t(rng_type, on_host=False)
 
 
-@named_in_errors
+@c_function
 def curandCreateGeneratorHost(rng_type: int) -> curandGenerator_t:
     """A generator of the kind `rng_type` that writes NumPy arrays, and needs no GPU."""
     return curandGenerator_t(rng_type, on_host=True)
 
 
-@named_in_errors
+@c_function
 def curandDestroyGenerator(generator: curandGenerator_t) -> None:
     """Refuse new uses of `generator`. Dropping it does the same."""
     _checked(generator)._opaque()
     generator._close()
 
 
-@named_in_errors
+@c_function
 def curandSetStream(generator: curandGenerator_t, stream: StreamLike | None) -> None:
     """Send the work of `generator` to `stream`. One that runs on the host ignores it."""
     with _checked(generator)._lock:
@@ -176,63 +178,63 @@ def curandSetStream(generator: curandGenerator_t, stream: StreamLike | None) -> 
         generator._stream = new
 
 
-@named_in_errors
+@c_function
 def curandSetPseudoRandomGeneratorSeed(generator: curandGenerator_t, seed: int) -> None:
     """Set the `seed` of `generator`. As in C, a negative one wraps to 64 bits."""
     seed = count_of(seed, "seed", -(1 << 63), (1 << 64) - 1) % (1 << 64)
     _set(generator, table.curandSetPseudoRandomGeneratorSeed, seed)
 
 
-@named_in_errors
+@c_function
 def curandSetGeneratorOffset(generator: curandGenerator_t, offset: int) -> None:
     """Move `generator` to the place `offset` from the start of its sequence."""
     _set(generator, table.curandSetGeneratorOffset, count_of(offset, "offset", most=(1 << 64) - 1))
 
 
-@named_in_errors
+@c_function
 def curandSetGeneratorOrdering(generator: curandGenerator_t, order: int) -> None:
     """Lay the results of `generator` out in memory by `order`, a `curandOrdering_t`."""
     _set(generator, table.curandSetGeneratorOrdering, member_of(order, curandOrdering_t, "order"))
 
 
-@named_in_errors
+@c_function
 def curandSetQuasiRandomGeneratorDimensions(generator: curandGenerator_t, num_dimensions: int) -> None:
     """Give the points of a Sobol `generator` `num_dimensions` coordinates, from 1 to 20,000."""
     count = count_of(num_dimensions, "num_dimensions", 1, 20000)
     _set(generator, table.curandSetQuasiRandomGeneratorDimensions, count)
 
 
-@named_in_errors
+@c_function
 def curandGenerateSeeds(generator: curandGenerator_t) -> None:
     """Compute the starting state of `generator` now, instead of in its first use."""
     _checked(generator)._enqueue([], table.curandGenerateSeeds)
 
 
-@named_in_errors
+@c_function
 def curandGenerate(generator: curandGenerator_t, outputPtr: _Output, num: int) -> None:
     """Write `num` uint32 of random bits from `generator` to `outputPtr`."""
     _generate(table.curandGenerate, generator, outputPtr, num, "uint32")
 
 
-@named_in_errors
+@c_function
 def curandGenerateLongLong(generator: curandGenerator_t, outputPtr: _Output, num: int) -> None:
     """Write `num` uint64 from a 64-bit Sobol `generator` to `outputPtr`."""
     _generate(table.curandGenerateLongLong, generator, outputPtr, num, "uint64")
 
 
-@named_in_errors
+@c_function
 def curandGenerateUniform(generator: curandGenerator_t, outputPtr: _Output, num: int) -> None:
     """Write `num` float32 from `generator` to `outputPtr`, uniform in (0, 1]."""
     _generate(table.curandGenerateUniform, generator, outputPtr, num, "float32")
 
 
-@named_in_errors
+@c_function
 def curandGenerateUniformDouble(generator: curandGenerator_t, outputPtr: _Output, num: int) -> None:
     """`curandGenerateUniform` in float64."""
     _generate(table.curandGenerateUniformDouble, generator, outputPtr, num, "float64")
 
 
-@named_in_errors
+@c_function
 def curandGenerateNormal(
     generator: curandGenerator_t, outputPtr: _Output, n: int, mean: float, stddev: float
 ) -> None:
@@ -240,7 +242,7 @@ def curandGenerateNormal(
     _generate(table.curandGenerateNormal, generator, outputPtr, n, "float32", mean=mean, stddev=stddev)
 
 
-@named_in_errors
+@c_function
 def curandGenerateNormalDouble(
     generator: curandGenerator_t, outputPtr: _Output, n: int, mean: float, stddev: float
 ) -> None:
@@ -249,7 +251,7 @@ def curandGenerateNormalDouble(
     _generate(function, generator, outputPtr, n, "float64", mean=mean, stddev=stddev)
 
 
-@named_in_errors
+@c_function
 def curandGenerateLogNormal(
     generator: curandGenerator_t, outputPtr: _Output, n: int, mean: float, stddev: float
 ) -> None:
@@ -259,7 +261,7 @@ def curandGenerateLogNormal(
     )
 
 
-@named_in_errors
+@c_function
 def curandGenerateLogNormalDouble(
     generator: curandGenerator_t, outputPtr: _Output, n: int, mean: float, stddev: float
 ) -> None:
@@ -268,7 +270,7 @@ def curandGenerateLogNormalDouble(
     _generate(function, generator, outputPtr, n, "float64", mean=mean, stddev=stddev)
 
 
-@named_in_errors
+@c_function
 def curandGeneratePoisson(
     generator: curandGenerator_t, outputPtr: _Output, n: int, lambda_: float
 ) -> None:

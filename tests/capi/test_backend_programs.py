@@ -1,5 +1,6 @@
 """Whole programs of the backend API, and the variant packs that they keep."""
 
+import ctypes
 import gc
 import weakref
 from types import SimpleNamespace
@@ -45,6 +46,24 @@ def test_every_kind_of_graph_gives_what_pytorch_gives(cpu_handle, torch, name):
 def test_a_gpu_runs_the_same_programs_with_their_tensors_by_value(gpu_handle, name):
     operations, values = graphs.build(name)
     assert_close(run_raw(gpu_handle, operations, values)[0], operations.evaluate(*values)[0])
+
+
+def test_attributes_and_pointers_may_be_of_ctypes(handle):
+    shape, pack = (2, 8, 3, 5), blank("VARIANT_PACK")
+    forms = [(shape, "float32"), ((8, 8, 1, 1), "float32"), (shape, "float32")]
+    plan = plan_of(handle, convolution("FORWARD", *(tensor(n, *x) for n, x in enumerate(forms, 1))))
+    x, w, y = (cydnn.empty(*form).fill(2) for form in forms)
+    workspace = workspace_of(plan)
+    pointers = [ctypes.c_void_p(x.ptr), ctypes.cast(w.ptr, ctypes.POINTER(ctypes.c_float)), y]
+    for name, c_type, count, values in (
+        (CUDNN_ATTR_VARIANT_PACK_UNIQUE_IDS, CUDNN_TYPE_INT64, 3, (ctypes.c_int64 * 3)(1, 2, 3)),
+        (CUDNN_ATTR_VARIANT_PACK_DATA_POINTERS, CUDNN_TYPE_VOID_PTR, 3, pointers),
+        (CUDNN_ATTR_VARIANT_PACK_WORKSPACE, CUDNN_TYPE_VOID_PTR, 1, ctypes.c_void_p(workspace.ptr)),
+    ):
+        cudnnBackendSetAttribute(pack, name, c_type, count, values)
+    cudnnBackendFinalize(pack)
+    cudnnBackendExecute(handle, plan, pack)
+    assert (y.to_host() == 8 * 2 * 2).all()
 
 
 @pytest.mark.parametrize("mode", [mode for mode in FORMULAS if f"{mode}_backward" in FORMULAS])

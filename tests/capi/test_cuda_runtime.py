@@ -47,6 +47,8 @@ def test_each_status_has_the_name_and_the_words_of_libcudart():
     known = [status for status in cudaError_t if int(status) < 220]
     assert [cudaGetErrorName(int(status)) for status in known] == [status.name for status in known]
     assert cudaGetErrorString(cudaErrorMemoryAllocation) == "out of memory"
+    results = None, True, False
+    assert [*map(cudaGetErrorName, results)] == ["cudaSuccess", "cudaSuccess", "cudaErrorNotReady"]
     assert "unrecognized" in cudaGetErrorString(-5)
 
 
@@ -179,6 +181,15 @@ def test_the_built_in_streams_take_work(device, stream):
     cudaFreeAsync(memory, stream)
     cudaStreamSynchronize(stream)
     assert back.tolist() == [0, 1, 0] and memory.closed
+
+
+def test_sizes_and_constants_may_be_of_ctypes(device):
+    size, kind = ctypes.c_size_t(6), ctypes.c_int(cudaMemcpyDeviceToHost)
+    cudaSetDevice(ctypes.c_int(0))
+    memory, back = cudaMalloc(size, "int16"), cudaMallocHost(size, "int16")
+    cudaMemset(memory, ctypes.c_int(1), size)
+    cudaMemcpy(back, memory, size, kind)
+    assert back.tolist() == [257] * 3
 
 
 def test_the_device_writes_mapped_and_registered_memory(device):

@@ -14,7 +14,7 @@ from support import headers
 DRAWS = {
     "Uniform": ("float32", (), stats.uniform()),
     "UniformDouble": ("float64", (), stats.uniform()),
-    "Normal": ("float32", (2.0, 3.0), stats.norm(2, 3)),
+    "Normal": ("float32", (ctypes.c_float(2), 3.0), stats.norm(2, 3)),
     "NormalDouble": ("float64", (2.0, 3.0), stats.norm(2, 3)),
     "LogNormal": ("float32", (0.5, 0.25), stats.lognorm(0.25, scale=np.exp(0.5))),
     "LogNormalDouble": ("float64", (0.5, 0.25), stats.lognorm(0.25, scale=np.exp(0.5))),

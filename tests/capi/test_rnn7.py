@@ -1,3 +1,4 @@
+import ctypes
 import gc
 import runpy
 import weakref
@@ -93,7 +94,7 @@ def test_weight_gradients_add_up(program):
     assert_close(program.train().get("dw"), 2 * once)
 
 
-@pytest.mark.parametrize("null", [None, 0])
+@pytest.mark.parametrize("null", [None, 0, ctypes.c_void_p()])
 def test_a_null_state_is_zeros_and_its_descriptor_is_not_read(program, null):
     program.fill(0, "hx", "cx", "dhy", "dcy").train()
     wanted = {name: program.get(name) for name in ("y", "dx", "dw")}

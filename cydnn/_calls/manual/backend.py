@@ -26,6 +26,7 @@ from cydnn._calls.generated import types as t
 from cydnn._calls.handles import HandleBase
 from cydnn._calls.resources import Resource
 from cydnn._calls.variant_packs import cudnnBackendExecute as cudnnBackendExecute
+from cydnn.runtime.c_values import plain_int
 from cydnn.runtime.errors import ArgumentError, ArgumentTypeError, Error, RangeError
 from cydnn.runtime.launch import locate
 from cydnn.runtime.layouts import as_int
@@ -83,14 +84,14 @@ def _count(count: Any, name: str) -> int:
 def _elements(given: Any, count: int) -> list[Any]:
     if isinstance(given, str):
         given = given.encode() + b"\0"
-    many = isinstance(given, (Sequence, np.ndarray)) and getattr(given, "ndim", 1) > 0
+    many = isinstance(given, (Sequence, np.ndarray, ctypes.Array)) and getattr(given, "ndim", 1) > 0
     if many and not isinstance(given, t.cudnnFraction_t):
         elements = list(islice(given, count))
     else:
         elements = [given]
     if len(elements) < count:
         raise ArgumentError(f"arrayOfElements has {len(elements)} values, and the count is {count}")
-    return elements[:count]
+    return [plain_int(element) for element in elements[:count]]
 
 
 def _as_c(element: Any, attribute_type: int) -> Any:

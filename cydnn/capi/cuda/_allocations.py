@@ -8,7 +8,7 @@ import numpy as np
 
 from cydnn._calls.generated.cudart import cudaError_t
 from cydnn.capi.cuda._arguments import c_function, count_of, of_type, stream_for
-from cydnn.capi.cuda._memory import cudaFree, cudaMalloc
+from cydnn.capi.cuda._memory import _elements, cudaFree, cudaMalloc
 from cydnn.runtime import arrays, devices, driver
 from cydnn.runtime.arrays import DeviceArray
 from cydnn.runtime.dtypes import as_dtype
@@ -31,12 +31,6 @@ _registered: dict[int, tuple[np.ndarray[Any, Any], int]] = {}
 class cudaMallocPitchResult(NamedTuple):
     devPtr: DeviceArray
     pitch: int
-
-
-def _elements(size: int, dtype: DTypeLike | None) -> tuple[int, np.dtype[Any]]:
-    """The count and the type of the elements that cover `size` bytes."""
-    element = as_dtype("uint8" if dtype is None else dtype)
-    return -(-count_of(size, "size") // element.itemsize), element
 
 
 @c_function

@@ -6,13 +6,14 @@ import inspect
 import threading
 from collections.abc import Callable
 from functools import partial, wraps
-from typing import ParamSpec, SupportsIndex, TypeVar, cast
+from typing import ParamSpec, SupportsIndex, TypeVar
 
 from cydnn._calls.families.common import check_member
 from cydnn._calls.generated.cudart import cudaError_t
 from cydnn._calls.marshal import CEnum
 from cydnn.runtime import devices, driver, graphs
 from cydnn.runtime.arrays import DeviceArray
+from cydnn.runtime.c_values import plain_int
 from cydnn.runtime.errors import (
     ArgumentError,
     ArgumentTypeError,
@@ -61,7 +62,7 @@ def _status_of(error: Error) -> cudaError_t:
     return next(found, cudaError_t.cudaErrorInvalidValue)
 
 
-def named_in_errors(function: Callable[_P, _R]) -> Callable[_P, _R]:
+def c_function(function: Callable[_P, _R]) -> Callable[_P, _R]:
     """Put the function's name in front of its errors. A runtime call's failure is the last error."""
     is_runtime_call = function.__name__.startswith("cuda")
 
@@ -77,35 +78,28 @@ def named_in_errors(function: Callable[_P, _R]) -> Callable[_P, _R]:
     return call
 
 
-def _recorded_whole(function: Callable[_P, _R]) -> Callable[_P, _R | None]:
+def recorded_whole(function: Callable[_P, None]) -> Callable[_P, None]:
     """On a captured stream of the reference device, keep the call for the graph's launches."""
     signature = inspect.signature(function)
 
     @wraps(function)
-    def call(*args: _P.args, **kwargs: _P.kwargs) -> _R | None:
+    def call(*args: _P.args, **kwargs: _P.kwargs) -> None:
         if graphs.open_captures:
             given = signature.bind(*args, **kwargs)
             stream = given.arguments.get("stream")
             if stream is not None and graphs.is_recorded(queue := stream_for(stream)):
                 given.arguments["stream"] = Stream.from_handle(None, "cpu")
-                work = partial(named_in_errors(function), *given.args, **given.kwargs)
+                work = partial(c_function(function), *given.args, **given.kwargs)
                 queue._recording._begins_work()  # type: ignore[union-attr]
                 graphs.run_or_record(queue, work)
-                return None
-        return function(*args, **kwargs)
+                return
+        function(*args, **kwargs)
 
     return call
 
 
-def c_function(function: Callable[_P, _R]) -> Callable[_P, _R]:
-    """What each of the runtime's calls is wrapped in."""
-    if function.__name__ in ("cudaMemcpyAsync", "cudaMemsetAsync"):
-        function = cast("Callable[_P, _R]", _recorded_whole(function))
-    return named_in_errors(function)
-
-
 def count_of(value: SupportsIndex, name: str, least: int = 0, most: int = (1 << 59) - 1) -> int:
-    count = as_int(value, name)
+    count = as_int(plain_int(value), name)
     if not least <= count <= most:
         raise RangeError(f"{name} must be from {least} to {most}, not {value}")
     return count
@@ -114,8 +108,9 @@ def count_of(value: SupportsIndex, name: str, least: int = 0, most: int = (1 << 
 def member_of(value: int, enum: type[_E], name: str) -> _E:
     if isinstance(value, CEnum) and not isinstance(value, enum):
         raise ArgumentTypeError(f"{name}: expected a {enum.__name__}, not {value!r}")
-    check_member(name, as_int(value, name), enum)
-    return enum(as_int(value, name))
+    number = as_int(plain_int(value), name)
+    check_member(name, number, enum)
+    return enum(number)
 
 
 def on_reference() -> bool:
@@ -128,7 +123,7 @@ def on_reference() -> bool:
 
 def ordinal_of(device: int, name: str = "device") -> int:
     """The device that C calls by a number. While the reference device is the default, it is 0."""
-    number = as_int(device, name)
+    number = as_int(plain_int(device), name)
     count = 1 if on_reference() else int(driver.call(None, "cuDeviceGetCount"))
     if not 0 <= number < count:
         raise NoSuchDeviceError(f"there is no device {number}: the devices are 0 to {count - 1}")

@@ -12,9 +12,10 @@ import numpy as np
 
 from cydnn._calls.families.common import check_member
 from cydnn._calls.marshal import CEnum
-from cydnn.capi.cuda._arguments import c_function, count_of, of_type, stream_for
+from cydnn.capi.cuda._arguments import c_function, count_of, of_type, recorded_whole, stream_for
 from cydnn.runtime import arrays, blocks
 from cydnn.runtime.arrays import DeviceArray
+from cydnn.runtime.c_values import plain_int
 from cydnn.runtime.dtypes import as_dtype
 from cydnn.runtime.errors import ArgumentError, ArgumentTypeError, StateError
 from cydnn.runtime.launch import locate
@@ -41,6 +42,12 @@ class cudaMemcpyKind(CEnum):
 ) = cudaMemcpyKind
 
 
+def _elements(size: int, dtype: DTypeLike | None) -> tuple[int, np.dtype[Any]]:
+    """The count and the type of the elements that cover `size` bytes."""
+    element = as_dtype("uint8" if dtype is None else dtype)
+    return -(-count_of(size, "size") // element.itemsize), element
+
+
 @c_function
 def cudaMalloc(size: int, dtype: DTypeLike | None = None) -> DeviceArray:
     """Allocate memory on the device.
@@ -48,11 +55,8 @@ def cudaMalloc(size: int, dtype: DTypeLike | None = None) -> DeviceArray:
     `size` counts bytes. With `dtype`, the result is a typed pointer: `p + n` counts elements, as in
     C, and calls and copies check its type. Without it, the result is an array of uint8.
     """
-    size = count_of(size, "size")
-    if dtype is None:
-        return arrays.empty(size, "uint8")
-    itemsize = as_dtype(dtype).itemsize
-    return arrays.empty((size + itemsize - 1) // itemsize, dtype).as_pointer()
+    memory = arrays.empty(*_elements(size, dtype))
+    return memory if dtype is None else memory.as_pointer()
 
 
 @c_function
@@ -69,9 +73,9 @@ def cudaFree(devPtr: DeviceArray | int | c_void_p | None) -> None:
 
 
 @c_function
-def cudaMallocHost(size: int) -> np.ndarray[Any, Any]:
-    """`size` page-locked bytes, as a NumPy array of uint8."""
-    return arrays.empty_pinned(count_of(size, "size"), "uint8")
+def cudaMallocHost(size: int, dtype: DTypeLike | None = None) -> np.ndarray[Any, Any]:
+    """`size` page-locked bytes, as a NumPy array of `dtype`, or else of uint8."""
+    return arrays.empty_pinned(*_elements(size, dtype))
 
 
 def cudaFreeHost(ptr: np.ndarray[Any, Any] | None) -> None:
@@ -81,7 +85,8 @@ def cudaFreeHost(ptr: np.ndarray[Any, Any] | None) -> None:
 def _copy(
     dst: _Pointer, src: _Pointer, count: int, kind: int, stream: StreamLike | None, blocking: bool
 ) -> None:
-    check_member("kind", as_int(kind, "kind"), cudaMemcpyKind)
+    kind = as_int(plain_int(kind), "kind")
+    check_member("kind", kind, cudaMemcpyKind)
     for name, buffer, on_device in ("dst", dst, kind & 1), ("src", src, kind & 2):
         on_host = blocks.host_view(buffer) is not None
         if kind != cudaMemcpyDefault and not blocks.is_address(buffer) and on_host == bool(on_device):
@@ -102,6 +107,7 @@ def cudaMemcpy(dst: _Pointer, src: _Pointer, count: int, kind: int) -> None:
 
 
 @c_function
+@recorded_whole
 def cudaMemcpyAsync(
     dst: _Pointer, src: _Pointer, count: int, kind: int, stream: StreamLike | None = None
 ) -> None:
@@ -123,6 +129,7 @@ def cudaMemset(devPtr: Buffer | None, value: int, count: int) -> None:
 
 
 @c_function
+@recorded_whole
 def cudaMemsetAsync(
     devPtr: Buffer | None, value: int, count: int, stream: StreamLike | None = None
 ) -> None:

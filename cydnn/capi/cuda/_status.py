@@ -15,20 +15,22 @@ CUDA_VERSION = CUDART_VERSION = 13050
 cudaError = cudaError_t
 
 
-def _text(function: str, error: cudaError_t | int) -> str:
+def _text(function: str, error: cudaError_t | int | None) -> str:
+    if error is None or isinstance(error, bool):  # the result of a call, or of a query
+        error = cudaError_t.cudaErrorNotReady if error is False else cudaError_t.cudaSuccess
     number = count_of(error, "error", -(1 << 31), (1 << 31) - 1)
     prototype = ctypes.CFUNCTYPE(ctypes.c_char_p, ctypes.c_int)
     return str(prototype(libraries.load("cudart").address(function))(number).decode())
 
 
 @c_function
-def cudaGetErrorString(error: cudaError_t | int) -> str:
+def cudaGetErrorString(error: cudaError_t | int | None) -> str:
     """What the status `error` means, in the runtime's own words."""
     return _text("cudaGetErrorString", error)
 
 
 @c_function
-def cudaGetErrorName(error: cudaError_t | int) -> str:
+def cudaGetErrorName(error: cudaError_t | int | None) -> str:
     """The name of the status `error`."""
     return _text("cudaGetErrorName", error)
 

@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, TypeAlias
 from cydnn._calls.generated import cudnn as c
 from cydnn._calls.generated import kinds
 from cydnn._calls.manual.rnn_steps import snapshot
-from cydnn.capi.rnn7.translation import Network, old_call, packed
+from cydnn.capi.rnn7.translation import Network, is_null, old_call, packed
 from cydnn.runtime.errors import ArgumentError
 
 if TYPE_CHECKING:
@@ -33,9 +33,8 @@ _GRADIENT_WORDS = _WORDS | {"xDesc": "dxDesc"}
 
 
 def _check_reserved(names: str, *values: object) -> None:
-    for value in values:
-        if value is not None and not (type(value) is int and value == 0):
-            raise ArgumentError(f"{names} are reserved, and must be None")
+    if not all(map(is_null, values)):
+        raise ArgumentError(f"{names} are reserved, and must be None")
 
 
 def _check_same_sequences(yDesc: RNNDataDescriptor, dyDesc: RNNDataDescriptor) -> None:

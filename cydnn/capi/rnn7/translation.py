@@ -20,6 +20,7 @@ from cydnn._calls.families.tensor import Tensor
 from cydnn._calls.generated import cudnn as c
 from cydnn._calls.generated import kinds
 from cydnn._calls.manual.rnn_steps import snapshot, step_snapshots
+from cydnn.runtime.c_values import plain_address
 from cydnn.runtime.errors import ArgumentError, ArgumentTypeError, Error, named
 from cydnn.runtime.launch import locate
 
@@ -56,6 +57,11 @@ def old_call(
         return call
 
     return decorate
+
+
+def is_null(pointer: object) -> bool:
+    """Whether it is None, 0 or a NULL pointer of ctypes."""
+    return pointer is None or (type(address := plain_address(pointer)) is int and address == 0)
 
 
 def batch_and_size(step: Tensor, name: str) -> tuple[int, int]:
@@ -206,7 +212,7 @@ def _network(*snapshots: Any) -> Network:  # noqa: ANN401 (Cython's class has no
 def _state(
     descriptor: TensorDescriptor | None, array: Buffer | None, name: str, wanted: TensorDescriptor
 ) -> Buffer | None:
-    if array is None or (type(array) is int and array == 0):
+    if is_null(array):
         return None
     given, needed = snapshot(descriptor, kinds.Tensor, name), snapshot(wanted, kinds.Tensor, name)
     if given is not needed:

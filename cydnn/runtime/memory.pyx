@@ -251,6 +251,16 @@ cdef int pretend(Allocation allocation) except -1:
     return 0
 
 
+cdef bint is_default_stream_barred(int device) except -1:
+    """Whether a blocking stream is being captured. Any work on the default one would spoil that."""
+    if device == CPU or not any_capture():
+        return False
+    cdef Aside aside = begin_aside(device)
+    cdef bint is_barred = in_capture(NULL)
+    end_aside(aside)
+    return is_barred
+
+
 cdef Allocation allocate(size_t nbytes, Stream stream):
     cdef Allocation allocation = Allocation.__new__(Allocation)
     cdef int device = stream._ordinal
@@ -269,7 +279,7 @@ cdef Allocation allocate(size_t nbytes, Stream stream):
         return allocation
     if device != CPU:
         driver.start()
-    cdef bint capturing = stream.capturing()
+    cdef bint capturing = stream.capturing() if stream.raw != NULL else is_default_stream_barred(device)
     if capturing:
         # Memory allocated on a capturing stream would belong to the graph, not to the array.
         allocation.writer = _side_stream(device)

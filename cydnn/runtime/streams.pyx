@@ -13,6 +13,7 @@ from collections import deque
 from typing import TYPE_CHECKING, Self
 
 from cydnn.runtime import devices, driver, faults
+from cydnn.runtime.c_values import plain_address
 from cydnn.runtime.errors import ArgumentError, ArgumentTypeError, RangeError, StateError
 from cydnn.typing import DeviceLike, StreamLike
 
@@ -243,6 +244,7 @@ cdef Stream stream_at(void* raw, int device, object owner):
 
 
 cdef object address_of(object stream):
+    stream = plain_address(stream)
     if hasattr(stream, "__cuda_stream__"):
         protocol = stream.__cuda_stream__
         return (protocol() if callable(protocol) else protocol)[1]

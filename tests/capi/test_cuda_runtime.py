@@ -183,11 +183,11 @@ def test_the_built_in_streams_take_work(device, stream):
     assert back.tolist() == [0, 1, 0] and memory.closed
 
 
-def test_sizes_and_constants_may_be_of_ctypes(device):
+def test_sizes_constants_and_streams_may_be_of_ctypes(device):
     size, kind = ctypes.c_size_t(6), ctypes.c_int(cudaMemcpyDeviceToHost)
     cudaSetDevice(ctypes.c_int(0))
     memory, back = cudaMalloc(size, "int16"), cudaMallocHost(size, "int16")
-    cudaMemset(memory, ctypes.c_int(1), size)
+    cudaMemsetAsync(memory, ctypes.c_int(1), size, ctypes.c_void_p())
     cudaMemcpy(back, memory, size, kind)
     assert back.tolist() == [257] * 3
 

@@ -168,6 +168,11 @@ class Convolution(NamedTuple):
             )
         allowed = _COMPUTE_TYPES.get(x.data_type)
         if allowed is None:
+            if DATA_TYPE.word(x.data_type).startswith("float8"):
+                raise not_supported(
+                    f"a convolution descriptor has no compute type for {x.dtype} tensors; use float16 "
+                    f"or bfloat16"
+                )
             if self.compute_type != t.CUDNN_DATA_INT32:
                 raise not_supported(f'{x.dtype} tensors need compute_type="int32"')
             return  # the integer types have mixed forms, which cuDNN judges

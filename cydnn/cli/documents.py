@@ -7,8 +7,9 @@ from collections.abc import Callable, Hashable
 from dataclasses import replace
 from typing import Any, Generic, NamedTuple, TypeVar
 
-from cydnn.cli.readers.listing import FORMAT_VERSION, json_in
+from cydnn.cli.readers.listing import FORMAT_VERSION
 from cydnn.cli.readers.source import GiB, Source
+from cydnn.cli.readers.strict_json import json_in
 from cydnn.cli.results import OUTCOME, Ceilings, Environment, Result, Run, Use
 from cydnn.cli.text import printable
 from cydnn.cli.values import InputError, Value, shown

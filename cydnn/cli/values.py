@@ -168,6 +168,18 @@ def spans(window: Sequence[int], dilation: Sequence[int]) -> list[int]:
     return [(size - 1) * step + 1 for size, step in zip(window, dilation, strict=True)]
 
 
+def transposed_sizes(
+    sizes: Sequence[int],
+    reach: Sequence[int],
+    stride: Sequence[int],
+    padding: Sequence[int],
+    extra: Sequence[int],
+) -> list[int]:
+    """The output of a transposed convolution, with `extra` as its output padding."""
+    axes = zip(sizes, reach, stride, padding, extra, strict=True)
+    return [(size - 1) * step - 2 * pad + span + more for size, span, step, pad, more in axes]
+
+
 def same_padding(sizes: Sequence[int], reach: Sequence[int], stride: Sequence[int]) -> list[int]:
     """The padding of both ends together that gives outputs of ceil(size / stride)."""
     if min(stride) < 1:

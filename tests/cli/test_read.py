@@ -1,5 +1,7 @@
+import bz2
 import gzip
 import io
+import lzma
 import os
 import re
 import sys
@@ -9,7 +11,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from cydnn.cli import readers
+from cydnn.cli import documents, readers
 from cydnn.cli.readers.source import MAX_LINE, MAX_LINES, MiB
 from cydnn.cli.values import InputError
 from cydnn.cli.workload import MAX_PROBLEMS
@@ -26,7 +28,7 @@ KINDS = [
 ]
 
 
-@pytest.mark.parametrize("pack", [bytes, gzip.compress])
+@pytest.mark.parametrize("pack", [bytes, gzip.compress, bz2.compress, lzma.compress])
 @pytest.mark.parametrize(
     "encoding", ["utf-8", "utf-8-sig", "utf-16", "utf-16-le", "utf-16-be", "utf-32"]
 )
@@ -39,6 +41,44 @@ def test_the_kind_is_told_from_the_content_in_any_encoding(content, encoding, pa
 @pytest.mark.parametrize("count", [1, 2, 4, 100])
 def test_a_log_that_starts_with_nuls_is_not_taken_for_utf16(count):
     assert listed(b"\0" * count + COMMAND).pick("input") == [[8, 3, 32, 40]]
+
+
+@pytest.mark.parametrize("encoding", ["utf-8", "cp1252", "utf-16", "utf-16-le", "utf-16-be"])
+@pytest.mark.parametrize("name", ["é", "€", "größe", "3\u00d73", "Ã", "d\u2019entrée"])
+def test_a_name_in_a_very_short_file_stays_as_typed(name, encoding):
+    assert listed(f"name,m,n,k\n{name},1,1,1".encode(encoding)).pick("name") == [name]
+
+
+def test_the_first_accent_may_come_late():
+    content = "name,m,n,k\n" + f"# {'x' * 1000}\n" * 1200 + "é,1,1,1"
+    assert listed(content.encode("cp1252")).pick("name") == ["é"]
+
+
+def test_names_that_may_be_garbled_are_told():
+    found = listed("name,m,n,k\n卷积一,1,1,1".encode("gbk"))
+    assert "read as Windows-1252" in found.warnings[0]
+
+
+@pytest.mark.parametrize(("name", "pack"), [("bzip2", bz2.compress), ("xz", lzma.compress)])
+def test_other_compressions_are_checked_as_gzip_is(name, pack):
+    data = pack(TABLE)
+    assert f"the {name} data is cut off" in refusal(data[:-6])
+    assert f"the {name} data is damaged" in refusal(data[:30] + bytes(8) + data[38:])
+
+
+def test_a_huge_json_of_empty_objects_is_refused_near_its_start(tmp_path):
+    path = tmp_path / "huge.json.gz"
+    objects = gzip.compress(b"{}," * MiB)
+    path.write_bytes(gzip.compress(b'{"format_version": 1, "problems": [') + objects * 60 + b"damage")
+    for load in documents.load, lambda name: list(readers.read(name, print)):
+        with pytest.raises(InputError, match=r"too many small values .* in its first \d MiB"):
+            load(str(path))
+
+
+@pytest.mark.parametrize("kind", ["convolution", "gemm", "rnn"])
+def test_results_of_any_size_are_not_too_dense(kind, monkeypatch):
+    monkeypatch.setattr("cydnn.cli.readers.strict_json._ALWAYS_ALLOWED", 0)
+    assert documents.load(str(ROOT / f"tests/released/stored/bench-1-{kind}.json.gz")).results
 
 
 def test_gzip_members_are_joined():
@@ -89,7 +129,7 @@ def test_a_damaged_gzip_is_refused():
         (b"", "empty"),
         (b" \n\n", "empty"),
         (gzip.compress(b"", mtime=0), "empty"),
-        (b"PK\x03\x04rest", "save a workbook as CSV"),
+        (b"PK\x03\x04rest", "save a workbook as .xlsx or CSV"),
         (b"8,3,32,40,16,3,5\n", "It starts with '8,3,32,40,16,3,5'; a table needs a header"),
         (b"n,c,h,w,k,r,s\n", "it is a CSV or TSV table, but has no convolution"),
     ],

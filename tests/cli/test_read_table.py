@@ -160,6 +160,7 @@ def test_the_csv_of_results_gives_each_problem_once():
         ("input,filter,batch\n2x4x9x9,6x4x3x3,8", "column 'input' has 2 where 'batch' has 8"),
         ("input,filter,direction\n2x4x9x9,6x4x3x3,backward", "'backward' is not one of forward, "),
         ("input,filter,count\n2x4x9x9,6x4x3x3,0", "the count is 0"),
+        ("m,n,k\n,8,8", "column 'm' has no value"),
         ("hidden,batch,timesteps\n8,8,8", "no column for cell"),
     ],
 )
@@ -189,3 +190,10 @@ def test_a_changed_table_gives_problems_or_an_input_error(content):
 @given(st.lists(st.text("0123456789 .,x()-e", max_size=6), min_size=8, max_size=8))
 def test_any_cells_give_problems_or_an_input_error(cells):
     assert_read_or_refused(NAMED.replace(",", "\t") + "\t".join(["a", *cells]))
+
+
+@pytest.mark.parametrize("sums", ["", "int32"])
+def test_an_fp8_convolution_is_not_advised_to_sum_in_integers(sums):
+    message = refusal(f"input,filter,dtype,format,compute_type\n1x16x8x8,16x16x3x3,e4m3,NHWC,{sums}")
+    assert "use float16 or bfloat16" in message
+    assert "int32" not in message

@@ -22,15 +22,19 @@ KINDS = {
 }
 
 
+def kind_names() -> values.Words:
+    """Reads the name of a kind."""
+    return values.Words(**{kind.name: kind.synonyms for kind in KINDS.values()})
+
+
 def kind_of(given: Mapping[str, object]) -> Kind:
     """The kind that a row or an object names, or else the last that it has a mark of.
 
     A kind whose needs it meets comes before one whose needs it does not.
     """
     if "kind" in given:
-        names = values.Words(**{kind.name: kind.synonyms for kind in KINDS.values()})
         with values.at("kind"):
-            return KINDS[names(str(given["kind"]))]
+            return KINDS[kind_names()(str(given["kind"]))]
     marked = [kind for kind in KINDS.values() if any(mark in given for mark in kind.marks)]
     complete = [kind for kind in marked if all(name in given for name in kind.required)]
     return (complete or marked or [convolution.KIND])[-1]

@@ -49,4 +49,5 @@ KIND = Kind(
     goes_without_saying=True,
     keywords=keywords,
     from_row=convolution_columns.geometry,
+    more_titles={"transposed": "is_transposed deconv"},
 )

@@ -6,17 +6,19 @@ import re
 from functools import lru_cache
 
 from cydnn.cli import values
+from cydnn.cli.kinds.fields import DIRECTION
 from cydnn.cli.kinds.row import Row
 from cydnn.cli.values import Fields, InputError, key, synonyms
 from cydnn.runtime.layouts import Ints
 
 # What has a value for each axis. One column may give them all, or `stride_h` and the like give one.
 _STEMS = {
-    "input": "in image img",
+    "input": "in image img ifmap ifm",
     "kernel": "filter fil k kern window kernel_size",
     "padding": "pad p",
     "stride": "conv_stride strides s",
     "dilation": "dil dilate d",
+    "output_padding": "output_pad out_pad",
 }
 _AXES = {"d": "d depth z", "h": "h height y vertical", "w": "w width x horizontal"}
 _MEANINGS = {
@@ -31,7 +33,7 @@ _MEANINGS = {
     batch="n",
     channels="c in_channels in_channel input_channels c_in in_c in_ch ic channels_in",
     filters="k out_channels out_channel output_channels c_out out_c out_ch oc channels_out num_filters "
-    "number_of_filters",
+    "number_of_filters num_filter",
     input="input_shape in_shape x_shape input_dims",
     input_size="in_size image_size img_size resolution hw input_dim in_features",
     input_d="d depth",
@@ -48,8 +50,18 @@ _MEANINGS = {
     stride_h="u",
     stride_w="v",
     dilation="dilations dilation_rate dil",
+    output_padding="output_pad out_pad",
     groups="g group group_count num_groups",
 )
+
+# A transposed convolution is the data gradient of the convolution from its output to its input.
+TRANSPOSED_DIRECTIONS = {
+    "forward": "backward_data",
+    "backward_data": "forward",
+    "backward_filter": "backward_filter",
+    "training": "training",
+    "all": "all",
+}
 
 
 @lru_cache(1024)
@@ -66,19 +78,74 @@ def geometry(row: Row) -> Fields:
     """The shapes, the groups, and what has a value for each axis."""
     input = _input(row)
     axes = "dhw"[5 - len(input) :]
-    groups = row.number("groups", 1)
+    is_depthwise = "depthwise" in row.cells
+    groups = row.number("groups", input[1] if is_depthwise else 1)
     if groups < 1:
         raise InputError(f"groups is {groups}, and must be at least 1")
     filter = _filter(row, input[1] // groups or 1, axes)
+    if is_depthwise and filter[0] < groups:  # the column counts the filters of each channel
+        filter = (filter[0] * groups, *filter[1:])
     stride, dilation = _per_axis(row, "stride", axes, 1), _per_axis(row, "dilation", axes, 1)
-    fields: Fields = {"input": input, "filter": filter, "stride": stride, "dilation": dilation}
+    fields: Fields = {"stride": stride, "dilation": dilation}
     rule = key(row.cells.get("padding", ""))
+    if row.read("transposed", values.switch, False):
+        input, filter = _transposed(row, input, filter, groups, stride, dilation)
+        asked = row.read("direction", DIRECTION.read) if "direction" in row.cells else "forward"
+        fields["direction"] = TRANSPOSED_DIRECTIONS[str(asked)]
+    fields |= {"input": input, "filter": filter}
     if rule == "same":
         totals = values.same_padding(input[2:], values.spans(filter[2:], dilation), stride)
         fields |= values.padded(input, *values.halves(totals), row.warn)
     else:
         fields["padding"] = 0 if rule == "valid" else _per_axis(row, "padding", axes, 0)
     return fields | {"groups": groups}
+
+
+def _transposed(
+    row: Row, input: Ints, filter: Ints, groups: int, stride: Ints, dilation: Ints
+) -> tuple[Ints, Ints]:
+    """The input and the filter of the convolution whose data gradient the layer is."""
+    axes, rule = "dhw"[5 - len(input) :], key(row.cells.get("padding", ""))
+    if "filter" in row.cells and row.read("filter", values.integers) == filter:
+        channels = (
+            filter[1] * groups
+        )  # a whole shape is PyTorch's, which has the input's channels first
+    else:
+        channels, filter = filter[0], (input[1], filter[0] // groups or 1, *filter[2:])
+    if rule == "same":
+        sizes = [size * step for size, step in zip(input[2:], stride, strict=True)]
+    else:
+        padding = (0,) * len(axes) if rule == "valid" else _per_axis(row, "padding", axes, 0)
+        extra = _per_axis(row, "output_padding", axes, 0)
+        sizes = values.transposed_sizes(
+            input[2:], values.spans(filter[2:], dilation), stride, padding, extra
+        )
+    return (input[0], channels, *sizes), filter
+
+
+def _has_channels_last(row: Row, shape: Ints) -> bool:
+    """Whether a whole input is written as N, H, W, C. In cydnn's own tables it never is."""
+    first, last = shape[1], shape[-1]
+    if len(set(shape[1:])) == 1:
+        return False
+    is_nhwc = row.read("format", values.FORMATS, "") == "NHWC"
+    if "channels" in row.cells:
+        return first != row.number("channels") == last
+    if "filter" in row.cells and len(row.read("filter", values.integers)) == len(shape):
+        return False  # the filter is checked against the input
+    # Images are mostly square, which is the only sign left.
+    looks_last = len(shape) > 3 and shape[-3] == shape[-2] != last
+    looks_first = len(shape) > 3 and shape[-2] == last != first
+    if not is_nhwc:
+        if looks_last and "format" not in row.cells:
+            row.warn("inputs are read as N, C, H, W, unless a column data_format says channels_last")
+        return False
+    is_tensorflows = key(row.titles["format"]) == "dataformat"
+    is_last = looks_last or (is_tensorflows and not looks_first)
+    if is_last != is_tensorflows or not (is_last or looks_first):
+        order = "N, H, W, C" if is_last else "N, C, H, W"
+        row.warn(f"NHWC inputs are read in the order {order}; an in_channels column would settle it")
+    return is_last
 
 
 def _agree(row: Row, whole: str, **sizes: int) -> None:
@@ -98,6 +165,8 @@ def _input(row: Row) -> Ints:
         sizes = tuple(row.number(f"input_{axis}") for axis in axes)
     else:
         row.only(column, "input_d")
+        if open_batch := re.match(r"[(\[]? ?(None|\?|-1)(?= ?[,x])", row.cells.get(column, "")):
+            row.cells[column] = row.cells[column].replace(open_batch[1], str(row.batch()), 1)
         sizes = row.read(column, values.integers)
         if len(sizes) > 5:
             raise InputError(f"the input {sizes} has more than 5 axes")
@@ -106,6 +175,8 @@ def _input(row: Row) -> Ints:
                 raise InputError(
                     f"the order of the input's axes {sizes} is not clear; write it as NxCxHxW"
                 )
+            if _has_channels_last(row, sizes):
+                sizes = (sizes[0], sizes[-1], *sizes[1:-1])
             _agree(row, column, batch=sizes[0], channels=sizes[1])
             return sizes
         if len(sizes) == 1 and column != "length":
@@ -140,7 +211,7 @@ def _per_axis(row: Row, field: str, axes: str, default: int | None = None) -> In
     parts = [f"{field}_{axis}" for axis in axes]
     for axis in _AXES:
         row.only(field, part := f"{field}_{axis}")
-        neutral = int(field != "padding")
+        neutral = int(not field.endswith("padding"))
         if axis not in axes and row.number(part, neutral) != neutral:
             raise InputError(f"column {row.column(part)} is for an axis that the input lacks")
     if field in row.cells:
@@ -149,6 +220,6 @@ def _per_axis(row: Row, field: str, axes: str, default: int | None = None) -> In
         return tuple(map(row.number, parts))
     if default is None:
         return tuple(map(row.number, parts if parts[-1] in row.titles else [field]))
-    if field in row.titles or parts[-1] in row.titles:
+    if field != "output_padding" and (field in row.titles or parts[-1] in row.titles):
         row.warn(f"an empty {field} is taken as {default}")
     return (default,) * len(axes)

@@ -29,6 +29,8 @@ def _from_row(row: Row) -> Fields:
     fields: Fields = {"batch": row.batch()}
     if "input" in row.cells and "input_size" not in row.cells:
         fields["input_size"] = row.number("input")
+    if "steps" not in row.cells and "queries" in row.cells:  # seq_len, in a table with attention too
+        fields["steps"] = row.number("queries")
     return fields
 
 

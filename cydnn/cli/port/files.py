@@ -2,11 +2,11 @@
 
 from __future__ import annotations
 
-import json
 import os
 import stat
 from collections.abc import Callable, Iterator, Sequence
 
+from cydnn.cli.readers.encoding import decoded
 from cydnn.cli.values import InputError
 
 MAX_MIB = 4
@@ -57,7 +57,7 @@ def text_of(path: str) -> str:
         raise InputError(str(error.strerror)) from None
     if len(data) > MAX_MIB << 20:
         raise InputError(f"it is larger than {MAX_MIB} MiB, the limit for a source")
-    text = data.decode(json.detect_encoding(data), "replace")
+    text = decoded(data)
     if "\0" in text:
         raise InputError("it is binary, and not C, C++ or CUDA source")
     return text

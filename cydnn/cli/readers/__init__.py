@@ -13,9 +13,10 @@ from functools import cache
 from types import ModuleType
 from typing import NamedTuple
 
-from cydnn.cli.readers import darknet, listing, log, miopen, onnx, table
+from cydnn.cli.readers import benchdnn, darknet, listing, log, miopen, onnx, table, workbook
+from cydnn.cli.readers.encoding import decoded
 from cydnn.cli.readers.sizes import AS_SAVED, Sizes
-from cydnn.cli.readers.source import GiB, MiB, Source, decoded
+from cydnn.cli.readers.source import GiB, MiB, Source
 from cydnn.cli.values import InputError, Warn
 from cydnn.cli.workload import Request
 
@@ -31,35 +32,36 @@ class Format(NamedTuple):
     limit: int
     is_log: bool = False
     is_model: bool = False
+    is_binary: bool = False
 
 
 # The first to recognise a file reads it.
 FORMATS = [
-    Format("an ONNX model", onnx, 2 * GiB, is_model=True),
+    Format("an ONNX model", onnx, 2 * GiB, is_model=True, is_binary=True),
+    Format("an Excel workbook", workbook, 32 * MiB, is_binary=True),
     Format("a JSON listing", listing, 256 * MiB),
     Format("a Darknet .cfg", darknet, 16 * MiB),
     Format("a cuDNN API log", log, 256 * GiB, is_log=True),
     Format("a list of MIOpenDriver commands", miopen, 256 * GiB, is_log=True),
+    Format("a list of benchdnn's problems", benchdnn, 16 * MiB),
     Format("a CSV or TSV table", table, 32 * MiB),  # last, since a log may have a table in it
 ]
 _OTHERS = {
-    b"PK\x03\x04": "a zip archive; save a workbook as CSV, and export a PyTorch model to ONNX",
-    b"\xd0\xcf\x11\xe0": "an Excel workbook; save it as CSV",
-    b"BZh": "compressed with bzip2; unpack it, or use gzip",
-    b"\xfd7zXZ": "compressed with xz; unpack it, or use gzip",
+    b"PK\x03\x04": "a zip archive; save a workbook as .xlsx or CSV, and export a PyTorch model to ONNX",
+    b"\xd0\xcf\x11\xe0": "an old or encrypted Excel workbook; save it as .xlsx or CSV",
     b"\x28\xb5\x2f\xfd": "compressed with Zstandard; unpack it, or use gzip",
     b"version https://git-lfs": "a Git LFS pointer; fetch the file with `git lfs pull`",
 }
 
 
 def read(path: str, warn: Warn, sizes: Sizes = AS_SAVED) -> Iterator[Request]:
-    """The requests in a file, gzipped or not. "-" is standard input. Each warning comes once."""
+    """The requests in a file, compressed or not. "-" is standard input. Each warning comes once."""
     warn, found = cache(warn), False
     if path == "-" and sys.stdin is None:
         raise InputError("standard input is closed")
     try:
         with nullcontext(sys.stdin.buffer) if path == "-" else open(path, "rb") as file:
-            source = Source(file)
+            source = Source(file, _is_binary)
             format = _format_of(source)
             stream = source.stream(format.name, format.limit, warn if format.is_log else None)
             if sizes.axes and not format.is_model:
@@ -74,10 +76,16 @@ def read(path: str, warn: Warn, sizes: Sizes = AS_SAVED) -> Iterator[Request]:
         raise InputError(f"it is {format.name}, but has no convolution or other problem to run")
 
 
+def _is_binary(head: bytes) -> bool:
+    if head.startswith(tuple(_OTHERS)) or head[257:262] == b"ustar":
+        return True
+    return any(format.reader.recognises(head) for format in FORMATS if format.is_binary)
+
+
 def _format_of(source: Source) -> Format:
     head = source.look(MiB)
     for magic, what in _OTHERS.items():
-        if head.startswith(magic):
+        if head.startswith(magic) and not workbook.recognises(head):
             raise InputError(f"it is {what}")
     if head[257:262] == b"ustar":
         raise InputError("it is a tar archive; unpack it")

@@ -5,15 +5,18 @@ from __future__ import annotations
 import re
 from collections.abc import Collection
 
-from cydnn.cli.kinds import KINDS, convolution, convolution_columns, kind_of
+from cydnn.cli.kinds import KINDS, convolution, convolution_columns, kind_names, kind_of
 from cydnn.cli.kinds.kind import Kind
 from cydnn.cli.kinds.row import Row
-from cydnn.cli.values import InputError, key, synonyms
+from cydnn.cli.readers import layer_types
+from cydnn.cli.values import InputError, key, shown, synonyms
 from cydnn.cli.workload import Request
 
 _OF_ANY_TABLE = convolution.KIND.titles | synonyms(
     name="layer layer_name label", count="repeat repeats repetitions occurrences calls", kind=""
 )
+# These titles count only where no other column has their meaning.
+_LOOSE = synonyms(batch="b", channels="channel", type="layer_type op op_type operator operation")
 
 
 def header_meanings(titles: list[str]) -> list[frozenset[str]]:
@@ -27,7 +30,13 @@ def header_meanings(titles: list[str]) -> list[frozenset[str]]:
             continue
         if kind is not convolution.KIND and _has_columns_of(kind, titles, is_of_convolutions):
             own |= kind.titles
-    return [_meaning(title, own) or other for title, other in zip(titles, usual, strict=True)]
+    meanings = [_meaning(title, own) or other for title, other in zip(titles, usual, strict=True)]
+    has_matrices = "a" in map(key, titles)  # beside A, B is one too
+    for index, title in enumerate(titles):
+        loose = _meaning(title, _LOOSE)
+        if not meanings[index] and loose not in meanings and not (has_matrices and loose == {"batch"}):
+            meanings[index] = loose
+    return meanings
 
 
 def _meaning(title: str, known: dict[str, str]) -> frozenset[str]:
@@ -45,9 +54,30 @@ def _has_columns_of(kind: Kind, titles: Collection[str], is_of_convolutions: boo
     return not present.isdisjoint(kind.marks)
 
 
-def request(row: Row, place: str) -> Request:
-    """A row's problem."""
-    kind = kind_of(row.cells)
+def request(row: Row, place: str) -> Request | None:
+    """A row's problem, or None for a layer of a type that has none."""
+    type = shown(row.cells.get("type"))
+    if layer_types.is_untimed(row):
+        row.warn(f"layers of the type {type} are skipped")
+        return None
+    if layer_types.apply(row):
+        return _request(row, place)
+    try:
+        found = _request(row, place)
+    except InputError as error:
+        row.warn(f"layers of the type {type} are skipped where {error}")
+        return None
+    if kind_names().meaning(row.cells["type"]) != found.kind:
+        row.warn(f"layers of the type {type} are read as {KINDS[found.kind].title}")
+    return found
+
+
+def _request(row: Row, place: str) -> Request:
+    has_marks = any(mark in row.cells for kind in KINDS.values() for mark in kind.marks)
+    if has_marks or row.cells.keys() & {"kind", "channels", "filters", "kernel", "kernel_h"}:
+        kind = kind_of(row.cells)
+    else:  # so that the error names the empty cell
+        kind = kind_of({meaning: "" for meaning in row.titles if meaning != "kind"})
     fields = kind.from_row(row) if kind.from_row else {}
     for name, field in kind.fields.items():
         if name not in fields and (field.required or name in row.cells):

@@ -2,14 +2,13 @@
 
 from __future__ import annotations
 
-import json
 import re
 from collections.abc import Iterator
 from typing import BinaryIO
 
 from cydnn.cli import values
 from cydnn.cli.kinds import KINDS, kind_of
-from cydnn.cli.readers.source import decoded
+from cydnn.cli.readers.strict_json import json_in
 from cydnn.cli.results import OUTCOME
 from cydnn.cli.values import InputError, Warn, at, shown
 from cydnn.cli.workload import Request
@@ -25,29 +24,6 @@ def recognises(head: bytes) -> bool:
     if start and start[1]:
         keys = [mark for kind in KINDS.values() for mark in kind.marks]
     return bool(start and re.search(rb'"(%b)"\s*:' % "|".join(keys).encode(), head))
-
-
-def json_in(stream: BinaryIO) -> object:
-    """The parsed content."""
-    try:
-        return json.loads(decoded(stream.read()), object_pairs_hook=_object)
-    except json.JSONDecodeError as error:
-        raise InputError(f"line {error.lineno}, column {error.colno}: bad JSON: {error.msg}") from None
-    except InputError:
-        raise
-    except (RecursionError, ValueError):
-        raise InputError(
-            "the JSON is nested too deeply, or has a number of thousands of digits"
-        ) from None
-
-
-def _object(pairs: list[tuple[str, object]]) -> dict[str, object]:
-    record = {}
-    for name, value in pairs:
-        if name in record:
-            raise InputError(f"an object in the JSON has the key {shown(name)} twice")
-        record[name] = value
-    return record
 
 
 def requests(stream: BinaryIO, warn: Warn) -> Iterator[Request]:

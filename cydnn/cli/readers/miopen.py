@@ -7,179 +7,95 @@ from collections.abc import Iterator
 from functools import lru_cache, partial
 from typing import BinaryIO
 
-from cydnn.cli import values
-from cydnn.cli.readers.source import MAX_LINE, decoded, too_long
-from cydnn.cli.values import Fields, InputError, Warn, at, shown
+from cydnn.cli.kinds import KINDS
+from cydnn.cli.readers import shell
+from cydnn.cli.readers.miopen_operations import OPERATIONS
+from cydnn.cli.values import Fields, InputError, Warn, shown
 from cydnn.cli.workload import Request
+from cydnn.runtime.errors import Error
 
-_DTYPES = {"conv": "float32", "convfp16": "float16", "convbfp16": "bfloat16", "convint8": "int8"}
-# Each flag's letter and the driver's default. The letters are for depth, height and width.
-_AXES = {
-    "in": ("!HW", "32"),
-    "fil": ("@yx", "3"),
-    "conv_stride": ("#uv", "1"),
-    "pad": ("$pq", "0"),
-    "dilation": ("^lj", "1"),
-    "trans_output_pad": ("%YX", "0"),
-}
-_FLAGS = {
-    "batchsize": ("n", "100"),
-    "in_channels": ("c", "3"),
-    "out_channels": ("k", "32"),
-    "group_count": ("g", "1"),
-    "spatial_dim": ("_", "2"),
-    "forw": ("F", "0"),
-    "mode": ("m", "conv"),
-    "pad_mode": ("z", "default"),
-    "in_layout": ("I", "NCHW"),
-    "fil_layout": ("f", "NCHW"),
-    "out_layout": ("O", "NCHW"),
-    "bias": ("b", "0"),
-    "tensor_vect": ("Z", "0"),
-    "vector_length": ("L", "1"),
-    **{
-        f"{stem}_{axis}": (letter, default)
-        for stem, (letters, default) in _AXES.items()
-        for axis, letter in zip("dhw", letters, strict=True)
-    },
-}
-_NAMES = {flag: name for name, (letter, _) in _FLAGS.items() for flag in (f"-{letter}", f"--{name}")}
-# These say how the driver runs a problem, and not which.
-_HARMLESS = re.compile(
-    r"-[iVCtwsPodeaDSrG]|--(iter|verify|verification_cache|time|wall|search|printconv|dump_output|"
-    r"in_data|weights|in_bias|dout_data|solution|pad_val|gpualloc)"
+_NAMED = r"""MIOpenDriver(?:\.exe)?["']?[ \t]+["']?([\w${}]+)["']?[ \t]+(?=[-\\$]|"\$)"""
+# Without the program's name, or with a variable for it. `uniq -c` may have put a count in front.
+_BARE = r"""[ \t]*(?:\d+[ \t]+)?(?:"?[$./][\w{}/."-]+[ \t]+)?(%s)[ \t]+(?=-[-\w!@#$%%^]+[ \t=])"""
+_TIMED = r"(?:conv|gemm|bnorm)\w*"
+_UNTIMED = (
+    r"(?:pool|activ|softmax|lrn|rnn|reduce|dropout|ctc|tensorop|CBAInfer)\w*|\w+(?:norm|fp\d+)|\$\w+"
 )
-_DIRECTIONS = {1: "forward", 2: "backward_data", 4: "backward_filter"}
-
-_NAMED = re.compile(rb"MIOpenDriver(?:\.exe)?[\"']?[ \t]+(\w+)[ \t]+(?=[-\\])")
-_BARE = re.compile(rb"[ \t]*(?:\"?\$[\w{}/.\"]+[ \t]+)?(conv\w*)[ \t]+(?=-[-\w!@#$%^]+[ \t])")
+_ANY = re.compile(rf"{_NAMED}|(?:^|;|&&){_BARE % f'{_TIMED}|{_UNTIMED}'}")
+_FIRST = [re.compile(pattern.encode()) for pattern in (_NAMED, "\n" + _BARE % _TIMED)]
+_NUMBERED = re.compile(r"( *[0-9]{1,18})( |\s+)(?:MIOpen[(:]|\S*MIOpenDriver|\$|[a-z]\w* -)")
 _BROKEN = "a logged command that is cut off, broken by other output or not understood is skipped"
-
-
-def _plain(text: bytes) -> bytes:
-    """Without the no-break spaces of a web page, and the colours and NULs of a terminal."""
-    return re.sub(rb"\x1b\[[\d;]*m", b"", text).replace(b"\xc2\xa0", b" ").replace(b"\0", b"")
 
 
 def recognises(head: bytes) -> bool:
     """Whether it has a command, with the program's name or without."""
-    head = _plain(head)
-    return bool(_NAMED.search(head) or _BARE.match(head) or re.search(b"\n" + _BARE.pattern, head))
+    head = b"\n" + shell.plain(head)
+    return any(pattern.search(head) for pattern in _FIRST)
 
 
 def requests(stream: BinaryIO, warn: Warn) -> Iterator[Request]:
-    """A request for each direction of each convolution. A log's lines that search are not counted."""
+    """A request for each direction of each command. A log's lines that search are not counted."""
     problems = lru_cache(4096)(partial(_problems, warn=warn))
-    for number, line in _lines(stream):
-        found = _NAMED.search(line) or _BARE.match(line)
-        if not found:
-            continue
-        operation, prefix = found[1].decode(), line[: found.start()]
-        if operation not in _DTYPES:
-            warn(f"MIOpenDriver's {shown(operation)} is skipped; cydnn reads {', '.join(_DTYPES)}")
-        elif b"LogCmdFindConvolution" in prefix:
-            warn("the log's searches (LogCmdFindConvolution) are skipped, and only its runs counted")
-        elif b"LogCmd" in prefix and not re.search(rb"(-F|--forw) \d", line):
-            warn(_BROKEN)
-        else:
-            try:
-                for fields in problems(operation, decoded(line[found.end() :])):
-                    yield Request("convolution", fields, place=f"line {number}")
-            except InputError as error:
-                if b"LogCmd" not in prefix:  # a script can be mended, and a log cannot
-                    raise InputError(f"line {number}: {error}") from None
+    for number, line in shell.lines(stream, rb"MIOpenDriver|[ \t]-[-\w!@#$%^]+[ \t=]"):
+        for prefix, name, text in _commands(line):
+            is_logged = "LogCmd" in prefix
+            if "$" in name or text.startswith(("$", '"$')):
+                warn(f"line {number} is skipped, since the value of its variable is not known")
+            elif name not in OPERATIONS:
+                warn(f"MIOpenDriver's {shown(name)} is skipped; cydnn reads {', '.join(OPERATIONS)}")
+            elif "LogCmdFindConvolution" in prefix:
+                warn(
+                    "the log's searches (LogCmdFindConvolution) are skipped, and only its runs counted"
+                )
+            elif is_logged and not re.search(r"(-F|--forw) \d", text):
                 warn(_BROKEN)
+            else:
+                kind = OPERATIONS[name].kind
+                try:
+                    for fields in problems(name, text):
+                        yield Request(kind, fields, place=f"line {number}", times=_count(line, warn))
+                except Error as error:
+                    if is_logged:  # a script can be mended, and a log cannot
+                        warn(_BROKEN)
+                    elif kind == "convolution":
+                        raise InputError(f"line {number}: {error}") from None
+                    else:
+                        warn(f"line {number} is skipped: {error}")
 
 
-def _lines(stream: BinaryIO) -> Iterator[tuple[int, bytes]]:
-    """The lines that may have a command, joined where they end in a backslash."""
-    first, begun = 0, b""
-    for number, line in enumerate(iter(partial(stream.readline, MAX_LINE + 1), b""), 1):
-        if len(begun) + len(line) > MAX_LINE:
-            raise too_long(number)
-        if begun or b"conv" in line or b"MIOpenDriver" in line:
-            first, line = first if begun else number, begun + _plain(line).rstrip()
-            begun = line[:-1] + b" " if line.endswith(b"\\") else b""
-            if not begun:
-                yield from ((first, part) for part in _commands(line))
-    yield from ((first, part) for part in _commands(begun))
+def _commands(line: str) -> Iterator[tuple[str, str, str]]:
+    """For each command in a line: the text before it, its operation, and the text up to the next."""
+    starts = list(_ANY.finditer(line))
+    ends = [found.start() for found in starts[1:]] + [len(line)]
+    last = 0
+    for found, end in zip(starts, ends, strict=False):
+        prefix, last = line[last : found.start()], found.end()
+        if re.search(r"[;&]\s*#", prefix):
+            return
+        text = line[found.end() : end]
+        for quote in "'", '"':  # the command itself may be quoted, as after bash -c
+            if (prefix + found[0]).count(quote) % 2 and quote in prefix.rpartition(" ")[2]:
+                text = text.partition(quote)[0]
+        yield prefix, found[1] or found[2], text
 
 
-def _commands(line: bytes) -> Iterator[bytes]:
-    for part in line.split(b"\r"):
-        if not part.lstrip().startswith(b"#"):
-            yield from re.split(rb";|&&", part)
+def _count(line: str, warn: Warn) -> int:
+    """The count that `uniq -c` writes before a line. `nl` and `history` leave more than one space."""
+    found = _NUMBERED.match(line)
+    if not found:
+        return 1
+    if found[2] != " " or not int(found[1]):
+        warn("the numbers before the commands are taken for line numbers, and not for counts")
+        return 1
+    if len(found[1]) != 7:
+        warn("the numbers before the commands are taken for counts")
+    return int(found[1])
 
 
-def _flags(text: str, warn: Warn) -> dict[str, str]:
-    flags = {name: default for name, (_, default) in _FLAGS.items()}
-    command = re.split(r"\s#|\s\d?>|[|&,`]", text)[0]
-    words = (word.strip("\"'").replace("\\", "") for word in command.replace("=", " ").split())
-    for flag in words:
-        if not flag.startswith("-"):
-            raise InputError(f"{shown(flag)} stands where a flag should")
-        if (value := next(words, None)) is None:
-            raise InputError(f"{shown(flag)} has no value")
-        if flag in _NAMES:
-            flags[_NAMES[flag]] = value
-        elif not _HARMLESS.fullmatch(flag):
-            warn(f"MIOpenDriver's flag {shown(flag)} is ignored")
-    return flags
-
-
-def _problems(operation: str, text: str, warn: Warn) -> list[Fields]:
-    flags = _flags(text, warn)
-
-    def number(name: str, *allowed: int) -> int:
-        with at(f"--{name} (-{_FLAGS[name][0]})"):
-            value = values.integer(flags[name], ".")
-            if allowed and value not in allowed:
-                raise InputError(f"{value} is not one of {', '.join(map(str, allowed))}")
-        return value
-
-    for name, words in ("mode", ("conv", "trans")), ("pad_mode", ("default", "same", "valid")):
-        if flags[name] not in words:
-            raise InputError(f"--{name}: {shown(flags[name])} is not one of {', '.join(words)}")
-    axes = "dhw"[-number("spatial_dim", 2, 3) :]
-    sizes, window, stride, padding, dilation, extra = (
-        [number(f"{stem}_{axis}") for axis in axes] for stem in _AXES
-    )
-    channels, filters = number("in_channels"), number("out_channels")
-    groups = number("group_count") or 1
-    reach, directions = values.spans(window, dilation), _DIRECTIONS
-    if flags["mode"] == "trans":  # the gradient of the convolution from its output to its input
-        each = zip(sizes, stride, padding, reach, extra, strict=True)
-        sizes = [(size - 1) * step - 2 * pad + span + more for size, step, pad, span, more in each]
-        channels, filters = filters, channels
-        directions = {**directions, 1: "backward_data", 2: "forward"}
-    elif flags["pad_mode"] == "same" and reach == window:  # the driver leaves a dilated one alone
-        padding, _ = values.halves(values.same_padding(sizes, reach, stride))
-    elif flags["pad_mode"] == "valid" and reach == window:
-        padding = [0] * len(axes)
-    if number("bias"):
-        warn("a convolution's bias is not timed")
-    if number("tensor_vect") or number("vector_length") != 1:
-        warn("MIOpen's vector types are timed as plain ones")
-    fields = {
-        "input": (number("batchsize"), channels, *sizes),
-        "filter": (filters, channels // groups or 1, *window),
-        "padding": tuple(padding),
-        "stride": tuple(stride),
-        "dilation": tuple(dilation),
-        "groups": groups,
-        "dtype": _DTYPES[operation],
-        **_formats(flags, warn),
-    }
-    mask = number("forw", *range(8)) or 7
-    return [{**fields, "direction": direction} for bit, direction in directions.items() if mask & bit]
-
-
-def _formats(flags: dict[str, str], warn: Warn) -> Fields:
-    formats = []
-    for name in "in_layout", "fil_layout", "out_layout":
-        with at(f"--{name}"):
-            formats.append(values.FORMATS(flags[name]))
-    input, filter, output = formats
-    if output != input:
-        warn("an output is timed in its input's layout")
-    return {"format": input} if filter == input else {"format": input, "filter_format": filter}
+def _problems(name: str, text: str, warn: Warn) -> list[Fields]:
+    operation = OPERATIONS[name]
+    problems = operation.problems(shell.words(text, "="), warn)
+    if operation.kind != "convolution":  # one that cannot be made is skipped, and the rest still run
+        for fields in problems:
+            KINDS[operation.kind].make(**fields)
+    return problems

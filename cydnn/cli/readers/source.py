@@ -2,17 +2,20 @@
 
 from __future__ import annotations
 
+import bz2
 import codecs
 import gzip
 import io
-import json
+import lzma
+import re
 import zlib
 from collections import deque
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from functools import partial
 from itertools import chain
 from typing import IO, TYPE_CHECKING, BinaryIO
 
+from cydnn.cli.readers.encoding import encoding_of
 from cydnn.cli.values import InputError, Warn
 
 if TYPE_CHECKING:
@@ -22,7 +25,12 @@ MiB, GiB = 1 << 20, 1 << 30
 MAX_LINE = MiB
 MAX_LINES = 1_000_000  # of the kinds that are read whole
 
-_CUT_OFF = "the gzip data is cut off"
+# Each compression by its first bytes, and what opens it.
+_PACKINGS: dict[str, tuple[bytes, Callable[[BinaryIO], io.BufferedIOBase]]] = {
+    "gzip": (rb"\x1f\x8b", lambda file: gzip.GzipFile(fileobj=file)),
+    "bzip2": (rb"BZh[1-9]", bz2.BZ2File),
+    "xz": (rb"\xfd7zXZ", lzma.LZMAFile),
+}
 
 
 class _Chunks(io.RawIOBase):
@@ -43,40 +51,51 @@ class _Chunks(io.RawIOBase):
 
 
 class Source:
-    """The content of a file, out of gzip, and in UTF-8 if it was in UTF-16 or UTF-32."""
+    """The content of a file, unpacked, and in UTF-8 if it was in UTF-16 or UTF-32.
 
-    def __init__(self, file: BinaryIO) -> None:
-        self._cut_off = False
+    Content whose start `is_binary` accepts is left as it is.
+    """
+
+    def __init__(self, file: BinaryIO, is_binary: Callable[[bytes], bool] | None = None) -> None:
+        self._cut_off = ""  # what to say of it
         self._seen: deque[bytes] = deque()
         first = file.read(MiB)
-        chunks: Iterator[bytes] = chain([first], iter(partial(file.read, MiB), b""))
-        if first.startswith(b"\x1f\x8b"):
-            chunks = self._unpacked(chunks)
-        self._chunks = filter(None, _in_utf8(chunks))
+        self._chunks: Iterator[bytes] = chain([first], iter(partial(file.read, MiB), b""))
+        for packing, (magic, _) in _PACKINGS.items():
+            if re.match(magic, first):
+                self._chunks = self._unpacked(self._chunks, packing)
+        first = self._next(MiB)
+        if is_binary and is_binary(first):
+            self._chunks = chain([first], self._chunks)
+        else:
+            self._chunks = filter(None, _in_utf8(first, self._chunks))
 
-    def _unpacked(self, chunks: Iterator[bytes]) -> Iterator[bytes]:
+    def _unpacked(self, chunks: Iterator[bytes], packing: str) -> Iterator[bytes]:
+        _, opened = _PACKINGS[packing]
         try:
-            with gzip.GzipFile(fileobj=io.BufferedReader(_Chunks(chunks))) as file:
+            with opened(io.BufferedReader(_Chunks(chunks))) as file:
                 yield from iter(partial(file.read1, MiB), b"")
         except EOFError:
-            self._cut_off = True
-        except (gzip.BadGzipFile, zlib.error) as error:
-            raise InputError(f"the gzip data is damaged: {error}") from None
+            self._cut_off = f"the {packing} data is cut off"
+        except (OSError, zlib.error, lzma.LZMAError) as error:
+            raise InputError(f"the {packing} data is damaged: {error}") from None
 
-    def look(self, size: int) -> bytes:
-        """About `size` bytes past those already looked at. The stream will have them too."""
+    def _next(self, size: int) -> bytes:
         data = bytearray()
         while len(data) < size and (chunk := next(self._chunks, b"")):
             data += chunk
-        if not data:
-            return b""
-        self._seen.append(bytes(data))
-        return self._seen[-1]
+        return bytes(data)
+
+    def look(self, size: int) -> bytes:
+        """About `size` bytes past those already looked at. The stream will have them too."""
+        if data := self._next(size):
+            self._seen.append(data)
+        return data
 
     def check_whole(self) -> None:
         """Raise if the end was reached too soon."""
         if self._cut_off:
-            raise InputError(f"{_CUT_OFF}; copy the file again")
+            raise InputError(f"{self._cut_off}; copy the file again")
 
     def stream(self, kind: str, limit: int, if_cut_off: Warn | None) -> BinaryIO:
         """All the content. A cut-off end is an error, unless there is someone to tell of it."""
@@ -96,7 +115,7 @@ class Source:
                     yield unfinished
                     unfinished = b""
             if self._cut_off and if_cut_off:
-                if_cut_off(f"{_CUT_OFF}, so only its first {size:,} bytes were read")
+                if_cut_off(f"{self._cut_off}, so only its first {size:,} bytes were read")
             else:
                 self.check_whole()
                 yield unfinished
@@ -104,22 +123,12 @@ class Source:
         return io.BufferedReader(_Chunks(filter(None, chunks())), MiB)
 
 
-def _in_utf8(chunks: Iterator[bytes]) -> Iterator[bytes]:
-    first = next(chunks, b"")
-    encoding = json.detect_encoding(first)  # by a byte order mark, or else by where the NULs are
-    # With no mark, only ASCII in UTF-16 is believed, since a log in UTF-8 may start with stray NULs.
-    is_unmarked_utf16 = encoding.startswith("utf-16-") and first[:8].count(0) == 4
-    if encoding not in ("utf-16", "utf-32") and not is_unmarked_utf16:
-        return chain([first.removeprefix(codecs.BOM_UTF8)], chunks)
-    return (text.encode() for text in codecs.iterdecode(chain([first], chunks), encoding, "replace"))
-
-
-def decoded(data: bytes) -> str:
-    """Text from UTF-8, or else from Windows' Western encoding."""
-    try:
-        return data.decode()
-    except UnicodeDecodeError:
-        return data.decode("cp1252", "replace")
+def _in_utf8(first: bytes, rest: Iterator[bytes]) -> Iterator[bytes]:
+    """Encodings that extend ASCII are left for the reader, since their first accent may come late."""
+    encoding = encoding_of(first)
+    if not encoding.startswith(("utf-16", "utf-32")):
+        return chain([first.removeprefix(codecs.BOM_UTF8)], rest)
+    return (text.encode() for text in codecs.iterdecode(chain([first], rest), encoding, "replace"))
 
 
 def too_long(number: int) -> InputError:
@@ -129,6 +138,11 @@ def too_long(number: int) -> InputError:
 
 def lines_of(stream: IO[bytes]) -> list[str]:
     """All the lines of a small file, without their ends, which may be LF, CRLF or CR."""
+    return lines_and_encoding(stream)[0]
+
+
+def lines_and_encoding(stream: IO[bytes]) -> tuple[list[str], str]:
+    """The same, and the encoding that they were read in."""
     data = stream.read().replace(b"\r\r\n", b"\n").rstrip(b"\x1a")
     if max(data.count(b"\n"), data.count(b"\r")) > MAX_LINES:
         raise InputError(f"it has more than {MAX_LINES:,} lines; split it")
@@ -136,4 +150,5 @@ def lines_of(stream: IO[bytes]) -> list[str]:
     for number, line in enumerate(lines, 1):
         if len(line) > MAX_LINE:
             raise too_long(number)
-    return [decoded(line).lstrip("\ufeff") for line in lines]
+    encoding = encoding_of(data.replace(b"\0", b""))
+    return [line.decode(encoding, "replace").lstrip("\ufeff") for line in lines], encoding

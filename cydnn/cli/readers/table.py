@@ -11,7 +11,9 @@ from typing import IO
 from cydnn.cli.kinds import KINDS
 from cydnn.cli.kinds.row import Row
 from cydnn.cli.readers.columns import header_meanings, request
-from cydnn.cli.readers.source import decoded, lines_of
+from cydnn.cli.readers.encoding import decoded
+from cydnn.cli.readers.layer_types import cell_named_in
+from cydnn.cli.readers.source import lines_and_encoding
 from cydnn.cli.values import InputError, Warn, at, key, shown
 from cydnn.cli.workload import Request
 
@@ -23,20 +25,51 @@ _TOTAL = re.compile(r"(grand |sub-?)?totals?:?|average|geomean", re.IGNORECASE)
 
 def recognises(head: bytes) -> bool:
     """Whether one of the first lines is a header."""
-    return _find_header([decoded(line) for line in head.splitlines()[:MAX_TITLE_LINES]]) is not None
+    start = b"\n".join(head.splitlines()[:MAX_TITLE_LINES])
+    return has_header(decoded(start.replace(b"\0", b"")).split("\n"))
+
+
+def has_header(lines: list[str]) -> bool:
+    """The same, of lines of text."""
+    return _find_header(lines[:MAX_TITLE_LINES]) is not None
 
 
 def requests(stream: IO[bytes], warn: Warn) -> Iterator[Request]:
-    """A request for each row. A later header starts another table."""
-    lines = lines_of(stream)
+    """A request for each row."""
+    lines, encoding = lines_and_encoding(stream)
+    for found in requests_in(lines, warn):
+        if encoding == "cp1252" and not found.name.isascii():
+            warn(
+                "it is not UTF-8, so names are read as Windows-1252; if they look wrong, save as UTF-8"
+            )
+        yield found
+
+
+def requests_in(lines: list[str], warn: Warn) -> Iterator[Request]:
+    """A request for each row of some lines of text. A later header starts another table."""
     start, delimiter = _find_header(lines[:MAX_TITLE_LINES]) or (0, ",")
-    header = None
+    heading = [line for line in lines[:start] if line.strip(_DELIMITERS)][-1:]
+    header, last, other_table = None, 0, 0
     for number, cells in _rows(lines, start, delimiter):
+        follows_a_gap, last = number > last + 1, number
         with at(f"line {number}"):
             if header is None or _is_header(cells):
-                header = _Header(cells, delimiter, warn)
-            elif not header.is_remark(cells) and not header.is_repeat(cells):
-                yield request(header.row(cells), f"line {number}")
+                header, heading, other_table = _Header(cells, heading, delimiter, warn), [], 0
+            elif header.is_remark(cells):
+                heading = cells
+                if follows_a_gap and sum(map(bool, cells)) > 1 and not cells[0].startswith("#"):
+                    other_table = number  # perhaps the header of a table of something else
+            elif not header.is_repeat(cells):
+                try:
+                    found = request(header.row(cells), f"line {number}")
+                except InputError:
+                    if not other_table:
+                        raise
+                    warn(f"rows under line {other_table}, which is no known header, are skipped")
+                    continue
+                heading = []
+                if found:
+                    yield found
 
 
 def _clean(cell: str) -> str:
@@ -82,7 +115,8 @@ def _find_header(lines: list[str]) -> tuple[int, str] | None:
             except InputError:
                 continue
             known = sum(map(bool, header_meanings(cells)))
-            is_prose = delimiter == " " and known < 0.7 * len(cells)
+            has_others = any(line.count(other) > 2 for other in ",;|")  # titles of several words
+            is_prose = delimiter == " " and (has_others or known < 0.7 * len(cells))
             if known > best and not is_prose and _is_header(cells):
                 best, found = known, (index, delimiter)
     return found
@@ -91,7 +125,7 @@ def _find_header(lines: list[str]) -> tuple[int, str] | None:
 class _Header:
     """Where each known column is."""
 
-    def __init__(self, titles: list[str], delimiter: str, warn: Warn) -> None:
+    def __init__(self, titles: list[str], heading: list[str], delimiter: str, warn: Warn) -> None:
         if delimiter == " " and titles[0] == "#":
             titles = titles[1:]
         self.width, self.delimiter, self.warn = len(titles), delimiter, warn
@@ -116,6 +150,16 @@ class _Header:
                         f"rename or remove one"
                     )
         self.titles = {meaning: titles[index] for meaning, index in self.places.items()}
+        self.implied: dict[str, str] = {}  # cells that every row has
+        cell = cell_named_in(titles) or cell_named_in(heading)
+        if (
+            cell
+            and "hidden_size" in self.places
+            and self.places.keys().isdisjoint(("cell", "kind", "type"))
+        ):
+            self.implied["cell"] = self.titles["cell"] = cell
+            titles = ["" if cell_named_in([title]) else title for title in titles]
+        self.is_scale_sims = key(self.titles.get("input_h", "")) == "ifmapheight"
         self._check_letters({key(title) for title in titles})
         if ignored := [shown(title) for title in titles if title and not meanings[title]]:
             more = ", ..." if len(ignored) > 12 else ""
@@ -154,7 +198,9 @@ class _Header:
         """The cells by their meaning."""
         if len(cells) > self.width:
             cells = _rejoined(cells, self.delimiter)
-        needed = max((index + 1 for m, index in self.places.items() if m != "name"), default=0)
+        needed = max(
+            (index + 1 for m, index in self.places.items() if m not in ("name", "type")), default=0
+        )
         if any(cells[self.width :]) or len(cells) < needed:
             raise InputError(f"there are {len(cells)} cells, and the header has {self.width}")
         given = {m: cells[index] for m, index in self.places.items() if index < len(cells)}
@@ -163,7 +209,9 @@ class _Header:
         point = "." if self.delimiter == "," else ""
         if re.fullmatch("[0-9]+,0{1,2}", given.get("channels", given.get("batch", ""))):
             point = ","
-        return Row({**given, "name": name}, dict(self.titles), point, self.warn)
+        if self.is_scale_sims and "DP" in name:  # its mark of a depthwise layer
+            given["depthwise"] = "yes"
+        return Row({**self.implied, **given, "name": name}, dict(self.titles), point, self.warn)
 
 
 def _holds_a_row(cell: str) -> bool:

@@ -87,11 +87,14 @@ cdef bint hold_the_same(object a, object b) except -1:
     return any(is_raw) or (a.kind in "iu" and b.kind in "iu" and a.itemsize == b.itemsize)
 
 
-cdef int check_alike(object dst, object src) except -1:
-    """Refuse two arrays whose bytes plainly mean different things."""
-    if is_address(dst) or is_address(src):
-        return 0
-    a, b = layout_of("dst", dst), layout_of("src", src)
+def check_types(dst: object, src: object) -> None:
+    """Refuse a copy between two types of float, or between a typed pointer and another type."""
+    if not (is_address(dst) or is_address(src)):
+        check_element(dst, layout_of("dst", dst), src, layout_of("src", src))
+
+
+cdef int check_element(object dst, object a, object src, object b) except -1:
+    """`check_types` for arrays with the layouts `a` and `b`."""
     if a.dtype != b.dtype:
         is_typed = is_pointer(dst) or is_pointer(src)
         if ("float" in a.dtype.name and "float" in b.dtype.name) or (
@@ -100,6 +103,15 @@ cdef int check_alike(object dst, object src) except -1:
                    f"make dst an array of {b.dtype}")
             raise ArgumentTypeError(f"dst is {a.dtype} and src is {b.dtype}; {fix}. To copy the bytes "
                                     f"as they are, view one as uint8")
+    return 0
+
+
+cdef int check_alike(object dst, object src) except -1:
+    """Refuse two arrays whose bytes plainly mean different things."""
+    if is_address(dst) or is_address(src):
+        return 0
+    a, b = layout_of("dst", dst), layout_of("src", src)
+    check_element(dst, a, src, b)
     if a[:2] == b[:2] and not a.has_strides(b.strides):
         raise ArgumentError(f"dst and src are both {a.shape}, with the strides {a.strides} and "
                             f"{b.strides}; copy_from reorders the elements")

@@ -22,6 +22,12 @@ def plain_address(pointer: Any) -> Any:  # noqa: ANN401 (it passes on whatever i
     return pointer
 
 
+def is_null(pointer: object) -> bool:
+    """Whether it is None, 0 or a NULL pointer of ctypes."""
+    address = plain_address(pointer)
+    return address is None or (type(address) is int and address == 0)
+
+
 def plain_int(value: object) -> object:
     """The value of a `c_int`, a `c_void_p` or the like. Anything else comes back as it is."""
     value = plain_address(value)

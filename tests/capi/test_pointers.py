@@ -78,6 +78,8 @@ def test_a_cast_keeps_the_address_and_changes_the_step():
         (lambda p: cudaMemcpy(p.as_pointer("int32"), np.arange(6), 24, 1), TypeError, "src is int64"),
         (lambda p: cudaMemcpy(np.ones(6), p, 24, 2), TypeError, "make dst an array of float32"),
         (lambda p: cublasSetVector(3, 4, np.ones(6), 2, p, 1), TypeError, "src is float64"),
+        (lambda p: cudaMemcpy2D(p, 8, np.arange(6), 8, 8, 3, 1), TypeError, "src is int64"),
+        (lambda p: cudaMemcpyPeer(p, 0, counting(6, "int32") + 1, 0, 8), TypeError, "src is int32"),
         (lambda p: cudaMemcpy(p, None, 4, 1), TypeError, "src: is NULL"),
         (lambda p: cudaMemset(ctypes.c_void_p(), 0, 4), ValueError, "0 is not an address"),
         (lambda p: cydnn.ops.relu(ctypes.c_void_p(p.ptr)), TypeError, "has no shape"),
@@ -183,6 +185,30 @@ def test_no_bytes_may_be_copied_from_and_to_null(null):
     cudaMemset(null, 1, 0)
     cudaFree(null)
     assert p.to_host().tolist() == [0, 1]
+
+
+def test_null_states_of_ctypes_keep_the_old_ones_alive(handle):
+    dropout, size = cudnnCreateDropoutDescriptor(), cudnnDropoutGetStatesSize(handle)
+    states = cudaMalloc(size)
+    cudnnSetDropoutDescriptor(dropout, handle, 0.5, states, size, 0)
+    cudnnSetDropoutDescriptor(dropout, handle, 0.25, ctypes.c_void_p(), 0, 0)
+    assert dropout.states is states
+
+
+def test_a_place_in_weights_at_a_pointer_of_ctypes_is_an_int(handle):
+    rnn = cydnn.RNNDescriptor("gru", 3, 5, 1)
+    size = cudnnGetRNNWeightSpaceSize(handle, rnn)
+    weights = cudaMalloc(size)
+    for address in 0, weights.ptr:
+        found = cudnnGetRNNWeightParams(handle, rnn, 0, size, ctypes.c_void_p(address), 1, None, None)
+        assert type(found.mAddr) is int and found.mAddr == address + 4 * 3 * 5
+
+
+def test_a_fused_pack_takes_a_pointer_of_ctypes():
+    pack = cudnnCreateFusedOpsVariantParamPack(CUDNN_FUSED_SCALE_BIAS_ACTIVATION_CONV_BNSTATS)
+    x = counting(4)
+    cudnnSetFusedOpsVariantParamPackAttribute(pack, CUDNN_PTR_XDATA, ctypes.c_void_p(x.ptr))
+    assert cudnnGetFusedOpsVariantParamPackAttribute(pack, CUDNN_PTR_XDATA) == x.ptr
 
 
 def scale_three_ways(handle, alpha):

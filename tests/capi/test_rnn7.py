@@ -200,8 +200,10 @@ def test_dropout_acts_in_training_and_follows_the_setter(program):
     dropout, size = cudnnCreateDropoutDescriptor(), cudnnDropoutGetStatesSize(program.handle)
     cudnnSetDropoutDescriptor(dropout, program.handle, 0.5, cudaMalloc(size), size, 1)
     cudnnSetRNNDescriptor(None, program.rnn, *settings._replace(dropoutDesc=dropout))
-    size = cudnnGetRNNTrainingReserveSize(program.handle, program.rnn, 6, program.steps)
-    program.values |= {"reserveSpace": cudaMalloc(size), "reserveSpaceSizeInBytes": size}
+    queries = {"workSpace": cudnnGetRNNWorkspaceSize, "reserveSpace": cudnnGetRNNTrainingReserveSize}
+    for name, query in queries.items():
+        size = query(program.handle, program.rnn, 6, program.steps)
+        program.values |= {name: cudaMalloc(size), f"{name}SizeInBytes": size}
     assert not np.allclose(program.call(FORWARD).get("y"), plain)
     assert_close(program.call("cudnnRNNForwardInference").get("y"), plain)
 

@@ -6,15 +6,12 @@ from typing import Any
 
 from cydnn._calls.families.causal_conv import packed as packed
 from cydnn._calls.generated import types as t
+from cydnn.runtime.c_values import is_null
 from cydnn.runtime.errors import ArgumentError
 from cydnn.runtime.layouts import Layout
 
 Graph = t.cudnnGnnCscGraph_t
 Params = t.cudnnGnnMhaParams_t
-
-
-def is_null(pointer: Any) -> bool:
-    return pointer is None or (type(pointer) is int and pointer == 0)
 
 
 def indices(index_type: int, *shape: int) -> Layout | None:

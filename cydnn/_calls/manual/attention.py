@@ -10,6 +10,7 @@ from cydnn._calls.families.attention import WEIGHT_NAMES, places
 from cydnn._calls.families.tensor import Tensor
 from cydnn._calls.generated import attention as c
 from cydnn.runtime.arrays import array_at
+from cydnn.runtime.c_values import plain_address
 from cydnn.runtime.errors import CudnnError
 from cydnn.runtime.launch import locate
 from cydnn.runtime.layouts import Layout
@@ -57,6 +58,6 @@ def cudnnGetMultiHeadAttnWeights(
         _, layout = places(attn).get(WEIGHT_NAMES[wKind], (0, Layout(attn.dtype, (), ())))
         with suppress(*() if address else (CudnnError,)):  # no axes are refused, which unsets it
             Tensor(attn.data_type, layout.shape, layout.strides).write(wDesc)
-    if not address or type(weights) is int:
+    if not address or type(plain_address(weights)) is int:
         return address or None
     return array_at(address, Layout.packed(attn.dtype, (wDesc.size,)), locate(weights)[2], weights)

@@ -6,6 +6,7 @@ from typing import TYPE_CHECKING
 
 from cydnn._calls.families.dropout import states_of
 from cydnn._calls.generated import dropout as c
+from cydnn.runtime.c_values import is_null
 from cydnn.typing import Buffer
 
 if TYPE_CHECKING:
@@ -23,5 +24,5 @@ def cudnnSetDropoutDescriptor(
     """Set the probability of a zero, and seed `states`. With None, the states stay as they were."""
     before = states_of(dropoutDesc)
     c.cudnnSetDropoutDescriptor(dropoutDesc, handle, dropout, states, stateSizeInBytes, seed)
-    if states is None or (type(states) is int and not states):
+    if is_null(states):
         dropoutDesc._hold("states", before)

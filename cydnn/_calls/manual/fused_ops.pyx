@@ -17,6 +17,7 @@ from cydnn._calls.generated import kinds
 from cydnn._calls.generated import types as t
 from cydnn._calls.manual.handle import as_handle
 from cydnn._calls.resources import Kind, Resource
+from cydnn.runtime.c_values import plain_address
 from cydnn.runtime.errors import ArgumentError, ArgumentTypeError, StateError, named
 from cydnn.runtime.layouts import as_int
 from cydnn.typing import Buffer
@@ -95,6 +96,7 @@ def cudnnSetFusedOpsVariantParamPackAttribute(varPack: FusedObject, paramLabel: 
                                               ptr: Buffer | float | None) -> None:
     """Set a number, or an array on the device, which the pack keeps alive."""
     cdef View spare
+    ptr = plain_address(ptr)
     with lock:
         with named("cudnnSetFusedOpsVariantParamPackAttribute"):
             label = as_label(paramLabel, t.cudnnFusedOpsVariantParamLabel_t)

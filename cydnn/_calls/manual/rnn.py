@@ -11,6 +11,7 @@ from cydnn._calls.generated import kinds
 from cydnn._calls.generated import rnn as c
 from cydnn._calls.generated.types import CUDNN_RNN_ALGO_PERSIST_DYNAMIC
 from cydnn.runtime.arrays import array_at
+from cydnn.runtime.c_values import plain_address
 from cydnn.runtime.errors import CudnnError
 from cydnn.runtime.launch import locate
 from cydnn.runtime.layouts import Layout
@@ -65,7 +66,7 @@ def cudnnGetRNNWeightParams(
     for address, block, descriptor in zip(result, blocks, described, strict=True):
         if handle.device == "cpu":
             _describe(descriptor, block, rnn.data_type)
-        if block is None or weightSpace is None or type(weightSpace) is int:
+        if block is None or weightSpace is None or type(plain_address(weightSpace)) is int:
             views.append(block and address)
         else:
             flat = Layout.packed(rnn.dtype, (math.prod(block.shape),))

@@ -13,7 +13,7 @@ from cydnn._calls.generated.cudart import cudaError_t
 from cydnn._calls.marshal import CEnum
 from cydnn.runtime import devices, driver, graphs
 from cydnn.runtime.arrays import DeviceArray
-from cydnn.runtime.c_values import plain_int
+from cydnn.runtime.c_values import is_null, plain_int
 from cydnn.runtime.errors import (
     ArgumentError,
     ArgumentTypeError,
@@ -144,7 +144,7 @@ def of_type(value: object, cls: type[_T], name: str) -> _T:
 
 def stream_for(stream: StreamLike | None, *buffers: object) -> Stream:
     """The stream given; or for None and 0, the default stream of the buffers' device."""
-    if stream is not None and not (isinstance(stream, int) and stream == 0):
+    if not is_null(stream):
         return Stream.from_handle(stream)
     ours = (buffer.device for buffer in buffers if isinstance(buffer, DeviceArray))
     return Stream.from_handle(None, next(ours, None))

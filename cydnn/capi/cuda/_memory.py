@@ -15,7 +15,7 @@ from cydnn._calls.marshal import CEnum
 from cydnn.capi.cuda._arguments import c_function, count_of, of_type, recorded_whole, stream_for
 from cydnn.runtime import arrays, blocks
 from cydnn.runtime.arrays import DeviceArray
-from cydnn.runtime.c_values import plain_int
+from cydnn.runtime.c_values import is_null, plain_int
 from cydnn.runtime.dtypes import as_dtype
 from cydnn.runtime.errors import ArgumentError, ArgumentTypeError, StateError
 from cydnn.runtime.launch import locate
@@ -62,8 +62,7 @@ def cudaMalloc(size: int, dtype: DTypeLike | None = None) -> DeviceArray:
 @c_function
 def cudaFree(devPtr: DeviceArray | int | c_void_p | None) -> None:
     """Free the memory after the work already enqueued. Dropping the array does the same."""
-    is_null = blocks.is_address(devPtr) and not devPtr
-    if not is_null:
+    if not is_null(devPtr):
         devPtr = of_type(devPtr, DeviceArray, "devPtr")
         if devPtr.closed:
             raise StateError("devPtr: the memory has been freed already")

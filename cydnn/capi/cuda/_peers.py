@@ -5,7 +5,7 @@ from __future__ import annotations
 from cydnn._calls.generated.cudart import cudaError_t
 from cydnn.capi.cuda._arguments import c_function, count_of, of_type, ordinal_of, stream_for
 from cydnn.capi.cuda._memory import cudaMemcpyAsync, cudaMemcpyDeviceToDevice
-from cydnn.runtime import arrays, copies, devices, driver, memory
+from cydnn.runtime import arrays, blocks, copies, devices, driver, memory
 from cydnn.runtime.arrays import DeviceArray
 from cydnn.runtime.errors import ArgumentError, CudaError
 from cydnn.runtime.layouts import Layout
@@ -57,8 +57,18 @@ def _bytes_on(device: int, name: str, array: DeviceArray, count: int) -> DeviceA
     return arrays.array_at(address, Layout.packed("uint8", (count,)), ordinal, array)
 
 
-def _copy(target: DeviceArray, source: DeviceArray, stream: StreamLike | None) -> None:
+def _copy(
+    dst: DeviceArray,
+    dstDevice: int,
+    src: DeviceArray,
+    srcDevice: int,
+    count: int,
+    stream: StreamLike | None,
+) -> None:
     """Enqueue the copy. The stream may be of either device."""
+    count = count_of(count, "count")
+    target, source = _bytes_on(dstDevice, "dst", dst, count), _bytes_on(srcDevice, "src", src, count)
+    blocks.check_types(dst, src)
     queue = stream_for(stream, target)
     if target.device == source.device:
         cudaMemcpyAsync(target, source, target.nbytes, cudaMemcpyDeviceToDevice, queue)
@@ -78,8 +88,7 @@ def cudaMemcpyPeerAsync(
     stream: StreamLike | None = None,
 ) -> None:
     """Enqueue on `stream` a copy of `count` bytes from `src` on `srcDevice` to `dst` on `dstDevice`."""
-    count = count_of(count, "count")
-    _copy(_bytes_on(dstDevice, "dst", dst, count), _bytes_on(srcDevice, "src", src, count), stream)
+    _copy(dst, dstDevice, src, srcDevice, count, stream)
 
 
 @c_function
@@ -87,5 +96,4 @@ def cudaMemcpyPeer(
     dst: DeviceArray, dstDevice: int, src: DeviceArray, srcDevice: int, count: int
 ) -> None:
     """`cudaMemcpyPeerAsync` on the default stream of `dstDevice`."""
-    count = count_of(count, "count")
-    _copy(_bytes_on(dstDevice, "dst", dst, count), _bytes_on(srcDevice, "src", src, count), None)
+    _copy(dst, dstDevice, src, srcDevice, count, None)

@@ -8,7 +8,7 @@ import numpy as np
 
 from cydnn.capi.cuda._arguments import c_function, count_of, member_of, stream_for
 from cydnn.capi.cuda._memory import _Pointer, cudaMemcpyDefault, cudaMemcpyKind
-from cydnn.runtime import devices, driver
+from cydnn.runtime import blocks, devices, driver
 from cydnn.runtime.enqueue import enqueue
 from cydnn.runtime.errors import ArgumentError, ArgumentTypeError
 from cydnn.runtime.layouts import Layout
@@ -41,9 +41,6 @@ def _check_direction(kind: cudaMemcpyKind, target: Region, source: Region) -> No
         if kind != cudaMemcpyDefault and side.dtype is not None and side.on_host == bool(on_device):
             where = "device" if on_device else "host"
             raise ArgumentError(f"{side.name}: {kind!r} needs memory on the {where}")
-    types = {side.dtype.name for side in (target, source) if side.dtype is not None}
-    if len(types) == 2 and all("float" in name for name in types):
-        raise ArgumentTypeError(f"dst is {target.dtype} and src is {source.dtype}; convert one")
 
 
 def _copy_rows(target: _Rows, source: _Rows, stream: Stream) -> None:
@@ -72,6 +69,7 @@ def _copy(
     shape = count_of(width, "width"), count_of(height, "height")
     target, source = _rows("dst", dst, dpitch, *shape, True), _rows("src", src, spitch, *shape, False)
     _check_direction(member_of(kind, cudaMemcpyKind, "kind"), target.region, source.region)
+    blocks.check_types(dst, src)
     queue = stream_for(stream, dst, src)
     if all(shape):
         enqueue(queue, [target.region, source.region], lambda: _copy_rows(target, source, queue))

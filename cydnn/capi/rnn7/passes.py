@@ -8,7 +8,8 @@ from typing import TYPE_CHECKING, TypeAlias
 from cydnn._calls.generated import cudnn as c
 from cydnn._calls.generated import kinds
 from cydnn._calls.manual.rnn_steps import snapshot
-from cydnn.capi.rnn7.translation import Network, is_null, old_call, packed
+from cydnn.capi.rnn7.translation import Network, old_call, packed
+from cydnn.runtime.c_values import is_null
 from cydnn.runtime.errors import ArgumentError
 
 if TYPE_CHECKING:

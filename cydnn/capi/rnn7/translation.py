@@ -20,7 +20,7 @@ from cydnn._calls.families.tensor import Tensor
 from cydnn._calls.generated import cudnn as c
 from cydnn._calls.generated import kinds
 from cydnn._calls.manual.rnn_steps import snapshot, step_snapshots
-from cydnn.runtime.c_values import plain_address
+from cydnn.runtime.c_values import is_null
 from cydnn.runtime.errors import ArgumentError, ArgumentTypeError, Error, named
 from cydnn.runtime.launch import locate
 
@@ -57,11 +57,6 @@ def old_call(
         return call
 
     return decorate
-
-
-def is_null(pointer: object) -> bool:
-    """Whether it is None, 0 or a NULL pointer of ctypes."""
-    return pointer is None or (type(address := plain_address(pointer)) is int and address == 0)
 
 
 def batch_and_size(step: Tensor, name: str) -> tuple[int, int]:

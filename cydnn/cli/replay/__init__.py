@@ -16,7 +16,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
         "log",
         metavar="LOG",
-        help="a log recorded with CUDNN_LOGLEVEL_DBG=3, gzipped or not; - is standard input",
+        help="a log recorded with CUDNN_LOGLEVEL_DBG=3, compressed or not; - is standard input",
     )
     choice = parser.add_mutually_exclusive_group()
     choice.add_argument("--list", action="store_true", help="list the calls with their numbers")

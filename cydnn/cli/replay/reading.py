@@ -246,7 +246,7 @@ def _check_is_log(source: Source) -> None:
     source.check_whole()
     if not window.strip():
         raise InputError(f"it is empty; {RECORD_IT}")
-    raise InputError(f"it is not a cuDNN log, plain or gzipped; {RECORD_IT}")
+    raise InputError(f"it is not a cuDNN log, plain or compressed; {RECORD_IT}")
 
 
 def read(path: str, warn: Warn, wanted: int | None = None) -> Log:

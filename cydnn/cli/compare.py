@@ -10,10 +10,12 @@ from collections.abc import Collection, Hashable, Iterator, Sequence
 from typing import NamedTuple
 
 from cydnn.cli import documents, flags
-from cydnn.cli.results import Environment, Result, shared_fields
+from cydnn.cli.reports import sweeps
+from cydnn.cli.results import Environment, Result, Total, shared_fields
 from cydnn.cli.text import printable
 from cydnn.cli.values import InputError, field_text
-from cydnn.tuning.candidates import microseconds
+from cydnn.tuning.candidates import HOST_NOISE, duration, microseconds
+from cydnn.tuning.choices import spelled_out
 from cydnn.tuning.tables import Row
 
 SUMMARY = "Show what got faster or slower between two runs of `cydnn bench --json`."
@@ -43,11 +45,44 @@ class Change(NamedTuple):
     result: Result
     old: Row
     new: Row
+    threshold: float
 
-    def exceeds_noise(self, threshold: float) -> bool:
+    @property
+    def gpu_moved(self) -> bool:
         """Whether the GPU time moved by more than the threshold, and than the spreads."""
-        noise = max(threshold * self.old.seconds, (self.old.spread or 0) + (self.new.spread or 0))
+        noise = max(self.threshold * self.old.seconds, (self.old.spread or 0) + (self.new.spread or 0))
         return abs(self.new.seconds - self.old.seconds) > noise
+
+    @property
+    def host_moved(self) -> bool:
+        """Whether a winner ranks by its host time, and the time that ranks moved past that noise."""
+        noise = max(self.threshold, HOST_NOISE) * self.old.score
+        is_host_bound = self.old._is_host_bound or self.new._is_host_bound
+        return is_host_bound and abs(self.new.score - self.old.score) > noise
+
+    @property
+    def times(self) -> tuple[float, float]:
+        """Before and after: the times that rank, unless they hide a change on the GPU."""
+        if self.gpu_moved and not self.host_moved:
+            return self.old.seconds, self.new.seconds
+        return self.old.score, self.new.score
+
+    @property
+    def remarks(self) -> list[str]:
+        """The other pair of times if there is one, and the winners if they differ."""
+        on_gpu, ranking = (self.old.seconds, self.new.seconds), (self.old.score, self.new.score)
+        remarks = []
+        if on_gpu != ranking:
+            shown, other = (
+                ("GPU time", "with host time")
+                if self.times == on_gpu
+                else ("with host time", "on the GPU")
+            )
+            old, new = map(duration, ranking if self.times == on_gpu else on_gpu)
+            remarks.append(f"{shown}; {other} {old} before, and {new} after")
+        if self.old.choice != self.new.choice:
+            remarks += [f"was {spelled_out(self.old.choice)}", f"now {spelled_out(self.new.choice)}"]
+        return remarks
 
 
 def run(arguments: argparse.Namespace) -> int:
@@ -59,12 +94,12 @@ def run(arguments: argparse.Namespace) -> int:
         both = f"{arguments.before} and {arguments.after}"
         raise InputError(printable(f"{both} have no finished problem in common"))
 
-    changes = [Change(b, a.winner, b.winner) for a, b in pairs if a.winner and b.winner]
-    changes.sort(key=lambda change: -abs(_growth(change.old.seconds, change.new.seconds)))
-    moved = [change for change in changes if change.exceeds_noise(threshold)]
-    steady = [change for change in changes if not change.exceeds_noise(threshold)]
-    slower = [change for change in moved if change.new.seconds > change.old.seconds]
-    faster = [change for change in moved if change.new.seconds < change.old.seconds]
+    changes = [Change(b, a.winner, b.winner, threshold) for a, b in pairs if a.winner and b.winner]
+    changes.sort(key=lambda change: -abs(_growth(*change.times)))
+    moved = [change for change in changes if change.gpu_moved or change.host_moved]
+    steady = [change for change in changes if not (change.gpu_moved or change.host_moved)]
+    slower = [change for change in moved if _growth(*change.times) > 0]
+    faster = [change for change in moved if _growth(*change.times) < 0]
     broken = [b for a, b in pairs if b.cause and not a.cause]
 
     for label, path, where in ("Before:", arguments.before, before), ("After:", arguments.after, after):
@@ -75,14 +110,15 @@ def run(arguments: argparse.Namespace) -> int:
         _say("", f"All are {', '.join(shared.values())}.")
     _show_changes("Slower", slower, shared)
     _show_changes("Faster", faster, shared)
-    _show_changes("Another winner, within the noise", [c for c in steady if _winners(c)], shared)
+    replaced = [change for change in steady if change.old.choice != change.new.choice]
+    _show_changes("Another winner, within the noise", replaced, shared)
     _show_problems("Newly failed", broken, shared)
     _show_problems("No longer failing", [b for a, b in pairs if a.cause and not b.cause], shared)
     _show_problems("Failed in both", [b for a, b in pairs if a.cause and b.cause], shared)
     _show_problems(f"Run only in {arguments.before}", [old[k] for k in old if k not in new], shared)
     _show_problems(f"Run only in {arguments.after}", [new[k] for k in new if k not in old], shared)
     if changes:
-        _show_total(changes)
+        _show_totals(changes)
     print()
     tally = f"{len(slower)} slower, {len(faster)} faster, {len(steady)} within the noise"
     tally += f" ({threshold * 100:g}%, or the spreads)"
@@ -124,8 +160,7 @@ def _show_changes(heading: str, changes: Sequence[Change], shared: Collection[st
     if changes:
         _show_heading(f"{heading} ({len(changes)})", columns=True)
     for change in changes:
-        times = _columns(change.old.seconds, change.new.seconds)
-        _say(times, _label(change.result, shared), *_winners(change))
+        _say(_columns(*change.times), _label(change.result, shared), *change.remarks)
 
 
 def _show_problems(heading: str, results: Sequence[Result], shared: Collection[str]) -> None:
@@ -135,12 +170,16 @@ def _show_problems(heading: str, results: Sequence[Result], shared: Collection[s
         _say("  - ", _label(result, shared), result.cause or "")
 
 
-def _show_total(changes: Sequence[Change]) -> None:
+def _show_totals(changes: Sequence[Change]) -> None:
     """One set of counts serves both sums, so that only a change of speed shows."""
-    old = sum(change.result.count * change.old.seconds for change in changes)
-    new = sum(change.result.seconds for change in changes)
     _show_heading("Total", columns=True)
-    _say(_columns(old, new), f"{len(changes)} timed in both, weighted by count")
+    results = [change.result for change in changes]
+    before = {change.result.identity(): change.old for change in changes}
+    sweep = sweeps.among(results)
+    for name, total in (sweep.totals if sweep else {"": Total(results)}).items():
+        old = sum(result.count * before[result.identity()].score for result in total.results)
+        words = f"{len(total.results)} timed in both, weighted by count"
+        _say(_columns(old, total.seconds), f"{name}: {words}" if name else words)
 
 
 def _show_heading(text: str, columns: bool = False) -> None:
@@ -162,11 +201,6 @@ def _columns(old: float, new: float) -> str:
 
 def _label(result: Result, shared: Collection[str]) -> str:
     return ": ".join(filter(None, (result.name, result.label(shared))))
-
-
-def _winners(change: Change) -> list[str]:
-    old, new = str(change.old.choice), str(change.new.choice)
-    return [] if old == new else [f"was {old}", f"now {new}"]
 
 
 def _say(lead: str, *paragraphs: str) -> None:

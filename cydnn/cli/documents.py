@@ -10,7 +10,7 @@ from typing import Any, Generic, NamedTuple, TypeVar
 from cydnn.cli.readers.listing import FORMAT_VERSION
 from cydnn.cli.readers.source import GiB, Source
 from cydnn.cli.readers.strict_json import json_in
-from cydnn.cli.results import OUTCOME, Ceilings, Environment, Result, Run, Use
+from cydnn.cli.results import OUTCOME, Ceilings, Environment, Peer, Result, Run, Use
 from cydnn.cli.text import printable
 from cydnn.cli.values import InputError, Value, shown
 from cydnn.cli.workload import MAX_PROBLEMS
@@ -50,6 +50,10 @@ def _candidate_records(result: Result) -> list[dict[str, object]]:
     records = [candidate._record() for candidate in result.candidates]
     for index, calls in result.used:
         records[index]["used"] = records[index].get("used", 0) + calls
+    if result.kernels:
+        records[0]["kernels"] = list(result.kernels)
+    if result.peer:
+        records[0]["peer"] = result.peer._asdict()
     return records
 
 
@@ -75,6 +79,7 @@ _MEASURE = _Form[float](
 )
 _ERROR = _Form[float]("a number", lambda v: type(v) in (int, float) and 0 <= v <= 1.7e308)
 _LIST = _Form[list[object]]("a list", lambda v: type(v) is list)
+_TEXTS = _Form[list[str]]("a list of texts", lambda v: type(v) is list and all(map(_TEXT.accepts, v)))
 _OBJECT = _Form[object]("an object", lambda v: type(v) is dict)
 _FIELD = _Form[Value | list[int]]("a plain value, or a list of them", _is_field)
 
@@ -179,7 +184,21 @@ def _result(problem: _Object) -> Result:
     )
     if result.find is not None and result.find >= len(result.candidates):
         raise InputError(f"{problem.place}.find is past the last candidate")
+    if rows and "kernels" in rows[0].raw:
+        result = replace(result, kernels=tuple(rows[0].get("kernels", _TEXTS)))
+    if rows and "peer" in rows[0].raw:
+        result = replace(result, peer=_peer(rows[0].child("peer")))
     return result
+
+
+def _peer(peer: _Object) -> Peer:
+    return Peer(
+        library=peer.get("library", _TEXT),
+        version=peer.get("version", _TEXT),
+        gpu_time=peer.nullable("gpu_time", _MEASURE),
+        host_time=peer.nullable("host_time", _MEASURE),
+        refusal=peer.nullable("refusal", _TEXT),
+    )
 
 
 def _candidate(row: _Object) -> Candidate:

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Collection, Hashable, Iterable, Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 from typing import NamedTuple
 
@@ -21,6 +21,10 @@ OUTCOME = "title command flops bytes candidates find search_seconds saved failur
 # The candidates that reports set beside the winner, and what each is.
 HEURISTIC, FIND, CUDNN = "Heuristic", "Find", "cuDNN"
 RIVALS = {HEURISTIC: "what runs with no search", FIND: "cudnnFind*'s choice", CUDNN: "cuDNN's own best"}
+HOST_TIME = "A legacy call's time is its host time where that is longer than its GPU time."
+# The same comparison is made with what the user's program ran, and with another library.
+OWN, PEER = "Program", "PyTorch"
+MEANINGS = {OWN: "the program's own choice", **RIVALS, PEER: "PyTorch's own call"}
 _BRIEF_DIRECTIONS = {
     "forward": "fwd",
     "backward": "bwd",
@@ -37,12 +41,46 @@ class Use(NamedTuple):
     calls: int
 
 
+class Peer(NamedTuple):
+    """Another library's run of a problem, or why it has none. Times are in seconds."""
+
+    library: str
+    version: str
+    gpu_time: float | None = None
+    host_time: float | None = None
+    refusal: str | None = None
+
+
+class Contest(NamedTuple):
+    """The GPU times of some calls, by a rival and by their winners."""
+
+    calls: int = 0
+    rival: float = 0
+    winner: float = 0
+
+    @classmethod
+    def total(cls, contests: Iterable[Contest]) -> Contest:
+        """All of them together."""
+        return cls(*map(sum, zip(*contests, strict=True)))
+
+    @property
+    def gain(self) -> float:
+        """The seconds that the winners save."""
+        return self.rival - self.winner
+
+    @property
+    def slowdown(self) -> float | None:
+        """The rival's time over the winners', if both took time."""
+        return self.rival / self.winner if self.rival and self.winner else None
+
+
 @dataclass(frozen=True)
 class Result:
     """A problem, and if it was run, its candidates, best first. `find` is the index of Find's.
 
     `used` has the program's own choices, if its log told them. A choice that could not be timed is a
     candidate with a refusal and no time. Calls of `count` that `used` lacks had an unknown choice.
+    `kernels` are the winner's, by name.
     """
 
     kind: str
@@ -60,15 +98,17 @@ class Result:
     saved: bool = False
     failure: str | None = None
     used: Sequence[Use] = ()
+    kernels: Sequence[str] = ()
+    peer: Peer | None = None
 
     @classmethod
     def of(cls, entry: Entry) -> Result:
         """A problem that has not been run."""
         return cls(entry.kind, entry.fields, entry.name, entry.count)
 
-    def identity(self, without: str = "") -> Hashable:
+    def identity(self, without: Collection[str] = ()) -> Hashable:
         """What is equal for one problem in any two runs, whatever its name, count and results."""
-        return self.kind, frozenset(item for item in self.fields.items() if item[0] != without)
+        return self.kind, frozenset(item for item in self.fields.items() if item[0] not in without)
 
     def label(self, without: Collection[str] = (), brief: bool = False) -> str:
         """The problem in words, less some fields. A file may have kinds and fields that we lack."""
@@ -104,14 +144,30 @@ class Result:
         return self.timed[0] if self.timed else None
 
     @property
+    def tie_break(self) -> str | None:
+        """Why the winner stands before a candidate whose time is slightly less."""
+        if len(self.timed) < 2 or self.timed[0].score <= self.timed[1].score:
+            return None
+        winner, fastest = self.timed[:2]
+        is_steadier = winner.deterministic and not fastest.deterministic
+        merit = "is deterministic" if is_steadier else "needs less workspace"
+        return f"It ties with number {fastest.rank}, and {merit}"
+
+    @property
     def cause(self) -> str | None:
         """Why a problem that was run has no winner."""
         return (self.failure or "no candidate ran") if self.was_run and not self.timed else None
 
     @property
     def seconds(self) -> float:
-        """The winner's GPU time, as often as the problem occurs."""
-        return self.count * self.timed[0].seconds if self.timed else 0
+        """The time that the winner ranks by, as often as the problem occurs."""
+        return self.count * self.timed[0].score if self.timed else 0
+
+    @property
+    def own(self) -> list[tuple[Row, int]]:
+        """The program's own choices with their calls, the commonest first."""
+        uses = sorted(self.used, key=lambda use: -use.calls)
+        return [(self.rows[use.candidate], use.calls) for use in uses]
 
     @cached_property
     def rivals(self) -> dict[str, Row]:
@@ -129,20 +185,32 @@ class Result:
         """Whether the winner is a rewrite or a kernel of cydnn's."""
         return self.winner is not None and self.winner.choice._is_ours()
 
-    def slowdown(self, rival: str) -> float | None:
-        """A rival's GPU time over the winner's, if both took time."""
-        row, best = self.rivals.get(rival), self.winner
-        if row and best and row.ok and row.seconds and best.seconds:
-            return row.seconds / best.seconds
-        return None
+    def contest(self, rival: str) -> Contest:
+        """One of `MEANINGS` against the winner, over the calls for which it was timed."""
+        times: list[tuple[float | None, int]] = []
+        if rival == OWN:  # even one that this search's terms refuse is what the program runs
+            times = [(row.gpu_time, calls) for row, calls in self.own]
+        elif rival == PEER and self.peer:
+            times = [(self.peer.gpu_time, self.count)]
+        elif rival in self.rivals and self.rivals[rival].ok:
+            times = [(self.rivals[rival].gpu_time, self.count)]
+        best = self.winner.seconds if self.winner else 0
+        return Contest.total(Contest(n, n * time, n * best) for time, n in times if time and best)
 
 
 def rivals_among(results: Sequence[Result]) -> list[str]:
-    """The rivals to show. cuDNN's own best is of interest only where it is not always the winner."""
+    """Which of `RIVALS` to show. cuDNN's own best is of interest only where it does not always win."""
     present = {rival for result in results for rival in result.rivals}
     if not any(result.won_by_us for result in results):
         present.discard(CUDNN)
     return [rival for rival in RIVALS if rival in present]
+
+
+def compared_among(results: Sequence[Result]) -> list[str]:
+    """Which of `MEANINGS` to show."""
+    own = [OWN] if any(result.used for result in results) else []
+    peer = [PEER] if any(result.peer for result in results) else []
+    return [*own, *rivals_among(results), *peer]
 
 
 def shared_fields(results: Sequence[Result]) -> dict[str, str]:
@@ -162,24 +230,48 @@ class Total:
         self.results = [result for result in results if result.winner]
         self.count = sum(result.count for result in self.results)
         self.seconds = sum(result.seconds for result in self.results)
+        self.gpu_seconds = sum(result.count * result.timed[0].seconds for result in self.results)
         self.flops = sum(result.count * result.flops for result in self.results)
         self.bytes = sum(result.count * result.bytes for result in self.results)
-        self.has_no_arithmetic = not all(result.flops for result in self.results)  # in some problem
 
-    def slowdown(self, rival: str) -> float | None:
-        """Over the problems for which the rival ran."""
-        pairs = [(ratio, each.seconds) for each in self.results if (ratio := each.slowdown(rival))]
-        seconds = sum(time for _, time in pairs)
-        return sum(ratio * time for ratio, time in pairs) / seconds if seconds else None
+    @classmethod
+    def of_one_call(cls, result: Result) -> Total:
+        """What a summary shows of a problem that has a winner."""
+        winner = result.candidates[result.timed[0].rank - 1]
+        return cls([replace(result, count=1, candidates=[winner], find=None, used=())])
 
-    def measures(self, work: Total | Row) -> dict[str, str]:
-        """A summary's cells for one winner or for the total, by heading: the time and the speeds."""
-        cells = {"GPU µs": microseconds(work.seconds)}
-        if self.flops:
-            cells["TFLOP/s"] = speed(work.flops / 1e12, work.seconds)
-        if self.has_no_arithmetic:
-            cells["GB/s"] = speed(work.bytes / 1e9, work.seconds)
-        return cells
+    @property
+    def has_host_time(self) -> bool:
+        """Whether some winner ranks by its host time, so that `seconds` is more than the GPU's."""
+        return any(result.timed[0]._is_host_bound for result in self.results)
+
+    def contest(self, rival: str) -> Contest:
+        """Over the calls for which the rival was timed."""
+        return Contest.total(result.contest(rival) for result in self.results)
+
+    @cached_property
+    def headings(self) -> list[str]:
+        """Which of the `measures` say something of these results."""
+        is_shown = {
+            "time µs": self.has_host_time,
+            "GPU µs": True,
+            "TFLOP/s": self.flops > 0,
+            "GB/s": not all(result.flops for result in self.results),
+            "torch µs": any(result.peer for result in self.results),
+        }
+        return [heading for heading, shown in is_shown.items() if shown]
+
+    def measures(self, headings: Iterable[str]) -> list[str]:
+        """A summary's cells. Speeds are those of the GPU time."""
+        peer = self.contest(PEER)
+        cells = {
+            "time µs": microseconds(self.seconds),
+            "GPU µs": microseconds(self.gpu_seconds),
+            "TFLOP/s": speed(self.flops / 1e12, self.gpu_seconds),
+            "GB/s": speed(self.bytes / 1e9, self.gpu_seconds),
+            "torch µs": microseconds(peer.rival if peer.calls == self.count else None),
+        }
+        return [cells[heading] for heading in headings]
 
 
 class Ceilings(NamedTuple):

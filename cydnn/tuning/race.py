@@ -96,7 +96,10 @@ class _Race:
                 self.enter(way)
         if not self.timed:
             raise planner.nothing_runs(self.problem, self.errors)
-        return best_first(self.final()) + self.refused
+        rows = self.final()
+        if self.handle.device == "cpu":  # the host is the device, so two times would differ by noise
+            rows = [replace(row, host_time=row.gpu_time) for row in rows]
+        return best_first(rows) + self.refused
 
     def enter(self, way: Way) -> None:
         if self.timed and time.perf_counter() > self.deadline:

@@ -54,13 +54,14 @@ def speed(amount: float, seconds: float) -> str:
     return f"{rate:#.3g}" if rate >= 0.1 else f"{rate:.2g}"
 
 
-def _in_microseconds(seconds: float | None) -> float | None:
+def in_microseconds(seconds: float | None) -> float | None:
+    """A time for a spreadsheet."""
     return None if seconds is None else round(seconds * 1e6, 3)
 
 
 def _time(heading: str, seconds: Callable[[Row], float | None]) -> Column:
     return Column(
-        heading, lambda row: microseconds(seconds(row)), lambda row: _in_microseconds(seconds(row))
+        heading, lambda row: microseconds(seconds(row)), lambda row: in_microseconds(seconds(row))
     )
 
 
@@ -88,7 +89,7 @@ def _notes(row: Row) -> str:
 COLUMNS: dict[str, Column] = {
     "rank": Column("#", lambda row: str(row.rank)),
     "gpu_time_us": _time("GPU µs", lambda row: row.gpu_time),
-    "spread_us": Column("±", _spread, lambda row: _in_microseconds(row.spread)),
+    "spread_us": Column("±", _spread, lambda row: in_microseconds(row.spread)),
     "host_time_us": _time("host µs", lambda row: row.host_time),
     "tflops": _speed("TFLOP/s", lambda row: row.flops / 1e12),
     "gb_per_s": _speed("GB/s", lambda row: row.bytes / 1e9),
@@ -129,7 +130,8 @@ def text_table(lines: Sequence[Sequence[str]], width: int, left: Collection[int]
     from rich.table import Table
     from rich.text import Text
 
-    *widths, last = (max(map(cell_len, column)) for column in zip(*lines, strict=True))
+    columns = ("\n".join(column).split("\n") for column in zip(*lines, strict=True))
+    *widths, last = (max(map(cell_len, column)) for column in columns)
     gap = 2 if sum(widths) + 2 * len(widths) + last <= width else 1
     taken = sum(widths) + gap * len(widths)
     last = min(last, max(width - taken, _NARROWEST_TEXT))

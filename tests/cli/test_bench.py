@@ -174,7 +174,7 @@ def test_the_total_is_weighted_by_count(command):
     for record, count, times in zip(
         document["problems"], (3, 1), ((1e-5, 2e-5), (5e-5, 5e-5)), strict=True
     ):
-        row = cydnn.Candidate._from_record(record["candidates"][0])
+        row = cydnn.Candidate._from_record(record["candidates"][0] | {"host_time": None})
         rows = [replace(row, gpu_time=time, heuristic_rank=1 - i) for i, time in enumerate(times)]
         record |= {"count": count, "candidates": [row._record() for row in rows], "find": 0}
     report = terminal.report(documents.run_from(document), False, None)

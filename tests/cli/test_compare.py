@@ -5,7 +5,7 @@ import pytest
 
 from cydnn.cli import compare
 from cydnn.cli.values import InputError
-from support.results import candidate, document, listed, problem, varied
+from support.results import candidate, document, legacy, listed, problem, varied
 
 
 @pytest.fixture
@@ -55,6 +55,38 @@ def test_a_change_must_exceed_both_the_threshold_and_the_spreads(run, after, fla
 def test_a_regression_fails_only_when_asked_to(run, after):
     assert run(taking(100), after)[0] == 0
     assert run(taking(100), after, "--fail-on-regression")[0] == 1
+
+
+@pytest.mark.parametrize(
+    ("after", "heading", "words"),
+    [
+        (legacy(10, 200), "Slower (1)", "100.0 200.0 +100.0%"),
+        (legacy(10, 50), "Faster (1)", "100.0 50.0 -50.0%"),
+        (legacy(20, 100), "Slower (1)", "10.0 20.0 +100.0%"),
+        (candidate(12), "Faster (1)", "100.0 12.0 -88.0%"),
+        (legacy(10, 108), "Total", "100.0 108.0 +8.0%"),
+    ],
+)
+def test_host_time_counts_where_it_decides_the_rank(run, after, heading, words):
+    before = document(problem(1, legacy(10, 100)))
+    status, sections = run(before, document(problem(1, after)), "--fail-on-regression")
+    assert words in sections[heading]
+    assert status == heading.startswith("Slower")
+    assert heading == "Total" or "with host time" in sections[heading]
+
+
+def test_an_engines_host_time_is_no_change(run):
+    assert run(taking(10), taking(10, host_time=1e-3), "--fail-on-regression")[0] == 0
+
+
+def test_a_sweep_has_a_total_for_each_variant(run):
+    before, after = (
+        document(problem(1, candidate(10)), problem(1, candidate(time), dtype="float32"))
+        for time in (30, 60)
+    )
+    total = run(before, after)[1]["Total"]
+    assert "10.0 10.0 +0.0% float16: 1 timed" in total
+    assert "30.0 60.0 +100.0% float32: 1 timed" in total
 
 
 def test_the_largest_change_comes_first_with_its_times(run):

@@ -9,6 +9,7 @@ import pytest
 from cydnn.cli import compare, documents
 from cydnn.cli.reports.html import page
 from cydnn.cli.reports.spreadsheet import csv_text
+from cydnn.cli.reports.terminal import report
 from cydnn.cli.results import Use
 from cydnn.cli.values import InputError
 from support.results import candidate, document, listed, problem, refused, varied
@@ -98,8 +99,25 @@ def places(value):
             yield from places(value[key])
 
 
-def damaged(rng):
+def profiled():
     content = varied()
+    winner, second, _, refusal = content["problems"][0]["candidates"]
+    peer = {"library": "torch", "version": "2", "gpu_time": 2e-5, "host_time": 3e-5, "refusal": None}
+    winner |= {"kernels": ["a", "b"], "peer": peer}
+    second["used"], refusal["used"] = 2, 1
+    return content
+
+
+def swept():
+    return document(*(problem(n, candidate(), dtype=t) for n in (1, 2) for t in ("float16", "float32")))
+
+
+def test_kernels_and_a_peer_come_back_as_they_were_written(load):
+    assert json.loads(documents.json_text(load(profiled()))) == profiled()
+
+
+def damaged(rng):
+    content = rng.choice([varied, profiled, swept])()
     parent, key = rng.choice(list(places(content)))
     parent[key] = rng.choice(ODD)
     if rng.random() < 0.15:
@@ -124,7 +142,7 @@ def test_any_damage_gives_a_clear_error_or_a_document_that_every_report_takes(lo
             messages.append(str(error))
             continue
         accepted += 1
-        (csv_text(content) + page(content)).encode()
+        (csv_text(content) + page(content) + report(content, True, 1)).encode()
     assert min(accepted, len(messages)) > 50
     assert all(message.isprintable() and "results.json: " in message for message in messages)
 

@@ -1,5 +1,14 @@
 """Results documents with made-up times, for the tests of the reports."""
 
+import csv
+import os
+import re
+from html import unescape
+from unittest import mock
+
+from cydnn.cli.documents import run_from
+from cydnn.cli.reports import html, spreadsheet, terminal
+
 
 def candidate(microseconds=10.0, engine=1, **changes):
     return {
@@ -95,3 +104,23 @@ def varied():
         problem(3),
         listed(4),
     )
+
+
+def reports(content, detailed=True):
+    """The text of an 80-column terminal, the page's text, and the rows of the CSV."""
+    run = run_from(content)
+    with mock.patch.dict(os.environ, COLUMNS="80"):
+        screen = terminal.report(run, detailed, 1)
+    assert max(map(len, screen.splitlines())) <= 80
+    page = unescape(re.sub("<style>.*</style>|<[^>]*>", " ", html.page(run), flags=re.S))
+    rows = list(csv.DictReader(spreadsheet.csv_text(run).splitlines()))
+    return (
+        " ".join(screen.split()),
+        " ".join(page.split()).replace("\N{MULTIPLICATION SIGN}", "x"),
+        rows,
+    )
+
+
+def legacy(gpu, host, **changes):
+    """An algorithm, which ranks by the larger of these two times in µs."""
+    return candidate(gpu, name="FFT", choice=refused()["choice"], host_time=host / 1e6, **changes)

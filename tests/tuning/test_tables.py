@@ -38,7 +38,7 @@ def test_a_search_breaks_its_ties(cpu_handle, monkeypatch):
     rows = [row(100, repeats=False), row(100.5)]
     monkeypatch.setattr(race._Race, "final", lambda self: rows)
     results = cydnn.ConvolutionProblem.of((1, 2, 4, 4), (2, 2, 3, 3)).search(cpu_handle)
-    assert list(results[:2]) == rows[::-1]
+    assert [each.gpu_time for each in results[:2]] == [100.5, 100]
 
 
 def test_people_see_knobs_by_name_and_files_by_number():

@@ -117,7 +117,8 @@ class Plot:
 
 def _radius(style: str) -> str:
     """Rings differ in size, so that all of them show around one point."""
-    return {"ring heuristic": "7.5", "ring find": "10.5", "ring cudnn": "13.5"}.get(style, "4")
+    rings = {"heuristic": "7.5", "find": "10.5", "cudnn": "13.5", "program": "16.5"}
+    return rings.get(style.removeprefix("ring "), "4")
 
 
 def swatch(style: str) -> Markup:

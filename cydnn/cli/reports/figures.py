@@ -2,12 +2,13 @@
 
 from __future__ import annotations
 
-from collections.abc import Collection, Hashable, Sequence
+from collections.abc import Collection, Hashable, Iterable, Sequence
 
 from cydnn.cli.reports.charts import Axis, Plot, Point, bar, legend, swatch
 from cydnn.cli.reports.markup import Content, Markup, tag
-from cydnn.cli.results import Ceilings, Result, shared_fields
+from cydnn.cli.results import Ceilings, Result, Total, shared_fields
 from cydnn.tuning.candidates import byte_size, duration
+from cydnn.tuning.choices import spelled_out
 from cydnn.tuning.tables import Row, speed
 
 _COLOURS = 6
@@ -49,12 +50,13 @@ def _layer_names(layers: Sequence[Result], shared: Collection[str]) -> list[str]
     return names
 
 
-def time_by_layer(results: Sequence[Result]) -> Content:
-    """A bar for each layer, longest first, with its directions stacked. None if nothing took time."""
+def time_by_layer(results: Sequence[Result], total: Total) -> Content:
+    """A bar for each layer in a total, longest first, with its directions stacked. None if none ran."""
     groups: dict[Hashable, list[int]] = {}
+    members = {result.identity() for result in total.results}
     for index, result in enumerate(results):
-        if result.seconds:
-            groups.setdefault(result.identity(without="direction"), []).append(index)
+        if result.seconds and result.identity() in members:
+            groups.setdefault(result.identity(without=["direction"]), []).append(index)
     if not groups:
         return None
 
@@ -63,8 +65,8 @@ def time_by_layer(results: Sequence[Result]) -> Content:
 
     layers = sorted(groups.values(), key=time_of, reverse=True)
     times = list(map(time_of, layers))
-    colours, total, rows = _colours(results, "direction"), sum(times), []
-    names = _layer_names([results[layer[0]] for layer in layers], shared_fields(results))
+    colours, rows = _colours(results, "direction"), []
+    names = _layer_names([results[layer[0]] for layer in layers], shared_fields(total.results))
     for name, layer, time in zip(names, layers, times, strict=True):
         stack = []
         for index in layer:
@@ -72,10 +74,13 @@ def time_by_layer(results: Sequence[Result]) -> Content:
             tip = f"{result.title}: {duration(result.seconds)}, count {result.count:,}"
             colour = colours[_setting(result, "direction")]
             stack.append((result.seconds / times[0], colour, tip, f"#{anchor(index)}"))
-        label, share = tag("a", name, href=f"#{anchor(layer[0])}"), tag("i", f"{time / total:.1%}")
+        label, share = (
+            tag("a", name, href=f"#{anchor(layer[0])}"),
+            tag("i", f"{time / total.seconds:.1%}"),
+        )
         rows.append(tag("li", label, bar(stack), tag("b", duration(time)), share))
     leading, rest = rows[:_LEADING_LAYERS], rows[_LEADING_LAYERS:]
-    more = f"{len(rest):,} more, {sum(times[_LEADING_LAYERS:]) / total:.1%} of the time"
+    more = f"{len(rest):,} more, {sum(times[_LEADING_LAYERS:]) / total.seconds:.1%} of the time"
     return (
         legend({direction: swatch(colour) for direction, colour in colours.items()}),
         tag("ol", leading, class_="bars"),
@@ -127,14 +132,14 @@ def pareto_front(rows: Sequence[Row]) -> list[Row]:
     return front
 
 
-def time_against_workspace(rows: Sequence[Row], rivals: dict[str, Row]) -> Markup | None:
+def time_against_workspace(rows: Sequence[Row], rivals: Iterable[tuple[str, Row]]) -> Markup | None:
     """Candidates that ran, with the Pareto front and the winner's rivals. None if none took time."""
     rows = [row for row in rows if row.seconds]
     if not rows:
         return None
 
     def mark(row: Row, style: str, key: str) -> None:
-        tip = f"{row.choice}: {duration(row.score)}, {byte_size(row.workspace_size)}"
+        tip = f"{spelled_out(row.choice)}: {duration(row.score)}, {byte_size(row.workspace_size)}"
         plot.dot((row.workspace_size, row.score * 1e6), style, key, tip)
 
     x = Axis.of_bytes("Workspace", [row.workspace_size for row in rows])
@@ -149,7 +154,7 @@ def time_against_workspace(rows: Sequence[Row], rivals: dict[str, Row]) -> Marku
             mark(row, "beaten", "others")
     for row in front:
         mark(row, "front", "fastest for its workspace")
-    for rival, row in rivals.items():
+    for rival, row in rivals:
         if row in rows:
             mark(row, f"ring {rival.lower()}", rival)
     return plot.figure("Each candidate's time against its workspace")

@@ -4,18 +4,21 @@ from __future__ import annotations
 
 import csv
 import io
+import math
 import re
 from collections.abc import Iterator
 
-from cydnn.cli.results import CUDNN, FIND, Result, Run
+from cydnn.cli.results import CUDNN, FIND, OWN, Result, Run
 from cydnn.cli.text import printable
 from cydnn.cli.values import Fields, Value, field_text
-from cydnn.tuning.tables import COLUMNS
+from cydnn.tuning.choices import named_knobs
+from cydnn.tuning.tables import COLUMNS, in_microseconds
 
 # The columns after the problem's fields.
 RESULTS = (
     "count", "status", *COLUMNS, "heuristic_rank", "find_winner", "cudnn_best_way", "cudnn_best_us",
-    "reason", "device", "cudnn", "command",
+    "reason", "device", "cudnn", "command", "way_knobs", "rank_time_us", "used_calls", "gain_us",
+    "untimed_calls", "kernel_names", "torch_gpu_time_us", "torch_host_time_us", "torch_reason",
 )  # fmt: skip
 _OF_THE_REFUSED = "way", "math_type", "deterministic", "error"
 
@@ -30,12 +33,22 @@ def csv_text(run: Run) -> str:
     text = io.StringIO()
     writer = csv.writer(text, lineterminator="\n")
     writer.writerow(map(_cell, titles))
+    is_profile = any(result.used for result in run.results)
     for result, cells in zip(run.results, settings, strict=True):
         cells |= {key: getattr(result, key) for key in ("name", "kind", "count", "command")}
         if run.environment:
             cells |= {"device": run.environment.gpu, "cudnn": run.environment.cudnn}
         if result.won_by_us and (best := result.rivals.get(CUDNN)):
-            cells |= {"cudnn_best_way": str(best.choice), "cudnn_best_us": round(best.seconds * 1e6, 3)}
+            cells |= {
+                "cudnn_best_way": str(best.choice),
+                "cudnn_best_us": in_microseconds(best.seconds),
+            }
+        if is_profile:
+            cells["untimed_calls"] = max(result.count - result.contest(OWN).calls, 0)
+        if peer := result.peer:
+            cells["torch_gpu_time_us"] = in_microseconds(peer.gpu_time)
+            cells["torch_host_time_us"] = in_microseconds(peer.host_time)
+            cells["torch_reason"] = peer.refusal
         for outcome in _outcomes(result):
             row = cells | outcome
             writer.writerow(_cell(row.get(title)) for title in titles)
@@ -53,11 +66,21 @@ def _outcomes(result: Result) -> Iterator[Fields]:
     if not result.winner:
         yield {"status": "failed" if result.cause else "not run", "reason": result.cause}
         return
+    used = {row.rank: calls for row, calls in result.own}
     for row in result.rows:
         cells: Fields = {"status": "ok" if row.ok else "refused", "reason": row.refusal}
         for title in COLUMNS if row.ok else _OF_THE_REFUSED:
             cells[title] = (COLUMNS[title].value or COLUMNS[title].text)(row)
         cells["notes"] = " ".join(row.notes)  # all of them
+        cells["way_knobs"] = " ".join(f"{name}={value}" for name, value in named_knobs(row.choice))
+        if row.score < math.inf:
+            cells["rank_time_us"] = in_microseconds(row.score)
+        if row is result.winner:
+            cells["kernel_names"] = " | ".join(result.kernels)
+        if calls := used.get(row.rank):
+            cells["used_calls"] = calls
+            if row.seconds:
+                cells["gain_us"] = in_microseconds(calls * (row.seconds - result.winner.seconds))
         if row.heuristic_rank is not None:
             cells["heuristic_rank"] = row.heuristic_rank + 1
         if FIND in result.rivals:

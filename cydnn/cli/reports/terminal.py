@@ -4,27 +4,34 @@ from __future__ import annotations
 
 import shutil
 import textwrap
-from collections.abc import Iterator, Sequence
+from collections.abc import Collection, Iterable, Iterator, Sequence
 
+from cydnn.cli.reports import gains, sweeps
 from cydnn.cli.results import (
     CUDNN,
     FIND,
     HEURISTIC,
-    RIVALS,
+    HOST_TIME,
+    MEANINGS,
+    OWN,
+    PEER,
+    Peer,
     Result,
     Run,
     Total,
+    compared_among,
     rivals_among,
     shared_fields,
 )
-from cydnn.cli.text import printable
+from cydnn.cli.text import counted, printable
 from cydnn.cli.workload import Entry
-from cydnn.tuning.candidates import refusals_text
+from cydnn.tuning.candidates import duration, microseconds, refusals_text
+from cydnn.tuning.choices import innermost, named_knobs
 from cydnn.tuning.tables import COLUMNS, Column, Row, columns_for, table_of, text_table
 
-_ROOM_FOR_NAMES = 130
+_ROOM_FOR_NUMBERS = 70  # in a table of candidates
 _BRIEF_MATH = {"tensor_op": "tensor", "allow_conversion": "convert"}
-_HEADINGS = {HEURISTIC: "heur.", FIND: "Find", CUDNN: "cuDNN"}
+_HEADINGS = {OWN: "own", HEURISTIC: "heur.", FIND: "Find", CUDNN: "cuDNN", PEER: "torch"}
 _CHOSE = {HEURISTIC: "The heuristic chose", FIND: "cuDNN's Find chose", CUDNN: "cuDNN's own best is"}
 
 
@@ -37,10 +44,6 @@ def _wrapped(text: str, indent: str = "") -> str:
     return wrapper.fill(printable(text))
 
 
-def _counted(count: int, noun: str) -> str:
-    return f"1 {noun}" if count == 1 else f"{count:,} {noun}s"
-
-
 def _named(name: str, problem: object) -> str:
     return printable(f"{name}: {problem}" if name else problem)
 
@@ -48,7 +51,7 @@ def _named(name: str, problem: object) -> str:
 def listing(entries: Sequence[Entry]) -> str:
     """The problems that were read."""
     lines = [(f"{entry.count:,}", _named(entry.name, entry.problem)) for entry in entries]
-    total = f"{_counted(len(entries), 'problem')}, {_counted(sum(e.count for e in entries), 'call')}"
+    total = f"{counted(len(entries), 'problem')}, {counted(sum(e.count for e in entries), 'call')}"
     return "\n".join([*text_table([("count", "problem"), *lines], _width()), total])
 
 
@@ -58,10 +61,39 @@ def report(run: Run, detailed: bool, top: int | None) -> str:
     assert environment
     conditions = [environment.gpu, f"cuDNN {environment.cudnn}", *environment.terms]
     parts = [_wrapped(f"Measured on {', '.join(conditions)}")]
+    sweep = sweeps.among(run.results)
+    if profile := gains.among(done):
+        parts.append("\n".join(_gains(profile)))
     parts += ["\n".join(_details(result, top)) for result in done if detailed or result.cause]
     if len(run.results) > 1 and done:
-        parts.append("\n".join(_summary(done)))
+        parts.append("\n".join(_summary(done, sweep)))
+    if sweep and done:
+        parts.append("\n".join(_side_by_side(sweep)))
     return "\n\n".join(parts)
+
+
+def _label(result: Result, without: Collection[str]) -> str:
+    return printable(f"{result.name} {result.label(without, brief=True)}".strip())
+
+
+def _change(result: Result) -> str:
+    """A line with the program's own choices, and the winner."""
+    own = ", ".join(row.choice._brief() for row, _ in result.own)
+    if not (own and result.winner):
+        return ""
+    if [row for row, _ in result.own] == [result.winner]:
+        return printable(f"ran the winner, {own}")
+    return printable(f"ran {own} -> {result.winner.choice._brief()}")
+
+
+def _gains(profile: gains.Gains) -> Iterator[str]:
+    yield from map(_wrapped, profile.sentences())
+    if profile.leaders:
+        yield _wrapped(profile.leaders_title + ":")
+        shared, lines = shared_fields(profile.results), [[*gains.HEADINGS, "problem"]]
+        for result in profile.leaders:
+            lines.append([*profile.cells(result), f"{_label(result, shared)}\n{_change(result)}"])
+        yield from text_table(lines, _width())
 
 
 def _details(result: Result, top: int | None) -> Iterator[str]:
@@ -85,60 +117,116 @@ def _brief_math(row: Row) -> str:
 def _ranking(result: Result, top: int | None) -> Iterator[str]:
     ran, winner = result.timed, result.timed[0]
     rivals = {rival: result.rivals[rival] for rival in rivals_among([result])}
-    shown = [row for row in ran if top is None or row.rank <= top or row in rivals.values()]
-    is_brief = _width() < _ROOM_FOR_NAMES and any(row.choice._brief() != row.name for row in shown)
+    named = [*rivals.values(), *(row for row, _ in result.own)]
+    shown = [row for row in ran if top is None or row.rank <= top or row in named]
+    is_brief = any(_ROOM_FOR_NUMBERS + len(row._label) > _width() for row in shown)
     columns = columns_for(ran)
     del columns["notes"]
     columns["math_type"] = Column("math", _brief_math)
-    columns["way"] = Column("way", lambda row: printable(row.choice._brief() if is_brief else row.name))
+    columns["way"] = Column(
+        "way", lambda row: printable(row.choice._brief() if is_brief else row._label)
+    )
     yield from table_of(columns.values(), shown, _width())
     if len(shown) < len(ran):
         yield f"  and {len(ran) - len(shown)} more; --top 0 shows all"
     if is_brief:
-        yield "  eN:a,b is engine N with its knobs' values"
+        yield from _knob_legend(shown)
     notes = [note for note in winner.notes if note != "tensor_core"]
     if result.saved:
         notes.append("from the cache")
-    yield _wrapped(f"Winner: {winner.name}" + (f" ({', '.join(notes)})" if notes else ""), "  ")
+    yield _wrapped(f"Winner: {winner._label}" + (f" ({', '.join(notes)})" if notes else ""), "  ")
+    if result.tie_break:
+        yield _wrapped(result.tie_break, "  ")
+    # These are not wrapped, so that they can be sought in a profiler's output.
+    yield from (f"  Kernel: {printable(name)}" for name in result.kernels)
+    for row, calls in result.own:
+        verdict = (
+            _verdict(row, winner)
+            if row is winner or not row.ok
+            else f"{row._label}: {_verdict(row, winner)}"
+        )
+        yield _wrapped(f"In {counted(calls, 'call')} the program ran {verdict}", "  ")
     for rival, row in rivals.items():
         yield _wrapped(f"{_CHOSE[rival]} {_verdict(row, winner)}", "  ")
+    if result.peer:
+        yield _wrapped(_peer_verdict(result.peer, result.contest(PEER).slowdown), "  ")
     if reasons := refusals_text(result.candidates, _width() - 2):
         yield "  Refused:"
         yield from (f"  {printable(line)}" for line in reasons.splitlines())
 
 
+def _knob_legend(rows: Iterable[Row]) -> Iterator[str]:
+    """What the numbers in brief names stand for."""
+    legends = []
+    for row in rows:
+        if names := [name for name, _ in named_knobs(row.choice)]:
+            legends.append(f"{innermost(row.choice)._brief().partition(':')[0]}:{','.join(names)}")
+    if legends:
+        yield _wrapped(f"Knobs: {'  '.join(dict.fromkeys(legends))}", "  ")
+
+
 def _verdict(row: Row, winner: Row) -> str:
     if not row.ok:
-        return f"{row.name}, which was refused"
+        return f"{row._label}, which was refused"
     if row is winner:
         return "the winner"
-    verdict = f"number {row.rank}, at {row.seconds / winner.seconds:.2f}x the winner's GPU time"
-    if row.score > row.seconds:
-        verdict += f", and {row.score / winner.seconds:.2f}x with its host time"
+    verdict = f"number {row.rank}"
+    if winner.seconds:
+        verdict += f", at {row.seconds / winner.seconds:.2f}x the winner's GPU time"
+        if row._is_host_bound or winner._is_host_bound:
+            verdict += f", and {row.score / winner.score:.2f}x with host time"
     return verdict
 
 
-def _summary(done: Sequence[Result]) -> Iterator[str]:
-    shared, total, rivals = shared_fields(done), Total(done), rivals_among(done)
+def _peer_verdict(peer: Peer, slowdown: float | None) -> str:
+    if not (peer.gpu_time and slowdown):
+        return f"{PEER} {peer.version} was not timed: {peer.refusal}"
+    verdict = (
+        f"{PEER} {peer.version} takes {duration(peer.gpu_time)}, {slowdown:.2f}x the winner's GPU time"
+    )
+    return f"{verdict}, and {duration(peer.host_time)} on the host" if peer.host_time else verdict
+
+
+def _summary(done: Sequence[Result], sweep: sweeps.Sweep | None) -> Iterator[str]:
+    shared, whole, rivals = shared_fields(done), Total(done), compared_among(done)
     if shared:
-        yield f"All are {', '.join(shared.values())}."
-    measures = total.measures(total)
-    lines = [["count", *measures, *(_HEADINGS[rival] for rival in rivals), "problem"]]
+        yield _wrapped(f"All are {', '.join(shared.values())}.")
+    headings = whole.headings
+    lines = [["count", *headings, *(_HEADINGS[rival] for rival in rivals), "problem"]]
     for result in done:
-        cells = list(total.measures(result.winner).values()) if result.winner else ["FAILED"]
-        cells += [""] * (len(measures) - len(cells))
-        label = printable(f"{result.name} {result.label(shared, brief=True)}".strip())
+        failed = ["FAILED", *[""] * (len(headings) - 1)]
+        cells = Total.of_one_call(result).measures(headings) if result.winner else failed
+        label = f"{_label(result, shared)}\n{_change(result)}".rstrip()
         lines.append([f"{result.count:,}", *cells, *_slowdowns(result, rivals), label])
-    if total.results:
-        cells = [*measures.values(), *_slowdowns(total, rivals)]
-        lines.append([f"{total.count:,}", *cells, "total, weighted by count"])
+    totals = {f"total of {name}": total for name, total in sweep.totals.items()} if sweep else {}
+    for name, total in (totals or {"total, weighted by count": whole}).items():
+        if total.results:
+            cells = [*total.measures(headings), *_slowdowns(total, rivals)]
+            lines.append([f"{total.count:,}", *cells, printable(name)])
     yield from text_table(lines, _width())
+    if whole.has_host_time:
+        yield _wrapped(HOST_TIME)
     if rivals:
-        meanings = "; ".join(f"{_HEADINGS[rival]}: {RIVALS[rival]}" for rival in rivals)
+        meanings = "; ".join(f"{_HEADINGS[rival]}: {MEANINGS[rival]}" for rival in rivals)
         yield _wrapped(f"GPU time over the winner's, for {meanings}.")
-    if failed := len(done) - len(total.results):
-        yield f"{_counted(failed, 'problem')} failed, outside the total."
+    if failures := len(done) - len(whole.results):
+        yield f"{counted(failures, 'problem')} failed, outside the total."
 
 
 def _slowdowns(work: Result | Total, rivals: Sequence[str]) -> list[str]:
-    return [f"{ratio:.2f}" if ratio else "-" for ratio in map(work.slowdown, rivals)]
+    ratios = (work.contest(rival).slowdown for rival in rivals)
+    return [f"{ratio:.2f}" if ratio else "-" for ratio in ratios]
+
+
+def _side_by_side(sweep: sweeps.Sweep) -> Iterator[str]:
+    yield "Side by side: each winner's time in µs."
+    # A heading has a line for each of its words, which keeps the columns narrow.
+    headings = ["\n".join(map(printable, name.split())) for name in sweep.totals]
+    lines = [["count", *headings, "problem"]]
+    for row in sweep.rows:
+        times = [
+            microseconds(x.winner.score) if x.winner else "FAILED" if x.cause else "-" for x in row
+        ]
+        lines.append([f"{row[0].count:,}", *times, _label(row[0], sweep.unsaid)])
+    lines += [["", *cells, printable(title)] for title, cells in sweep.footing().items()]
+    yield from text_table(lines, _width())

@@ -13,7 +13,7 @@ from contextlib import contextmanager, suppress
 from typing import TextIO
 
 import cydnn
-from cydnn.cli import documents, flags, outputs, readers, suites, workload
+from cydnn.cli import documents, extras, flags, outputs, readers, suites, workload
 from cydnn.cli.readers.sizes import Sizes
 from cydnn.cli.reports import script, terminal
 from cydnn.cli.results import Result, Run
@@ -54,6 +54,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("--cold", action="store_true", help="flush the L2 cache before each timed run")
     add("--exclude", default="", metavar="ENGINES", help="never run these, as in 58,forward:5")
     add("--no-find", action="store_true", help="do not run cudnnFind* for comparison")
+    add("--peer", choices=["torch"], help="also time PyTorch's own call for each problem")
     add("--cache", metavar="FILE", help="save the winners there, and search only what it lacks")
     add("--resume", nargs="?", const="", metavar="FILE", help="finish the run in FILE, or in --json's")
     add("--device", help="a GPU's number, or cpu for the NumPy reference device")
@@ -79,6 +80,7 @@ def run(arguments: argparse.Namespace) -> int:
             print(terminal.listing(entries))
         return outputs.write(arguments, Run([Result.of(entry) for entry in entries]))
 
+    extras.check_peer(arguments.peer)
     if arguments.cache is not None:
         cydnn.use_cache(arguments.cache)
     check = arguments.check or built_in
@@ -138,6 +140,13 @@ def _benchmark(arguments: argparse.Namespace, runner: Runner, screen: TextIO) ->
                 if checkpoint and time.monotonic() - saved_at > CHECKPOINT_SECONDS:
                     outputs.save(checkpoint, documents.json_text(run))
                     saved_at = time.monotonic()
+        # These come after the searches, whose times and memory they would disturb.
+        if wanted := extras.asked_for(arguments.details, arguments.peer):
+            won = [index for index, result in enumerate(run.results) if result.winner]
+            with _progress(len(won)) as begin:
+                for index in won:
+                    begin(runner.entries[index])
+                    extras.add(runner, index, wanted)
         if arguments.html or outputs.is_file(arguments.json):  # `cydnn report` may draw it later
             with suppress(cydnn.OutOfMemoryError):  # the results matter more than their roofline
                 runner.measure_ceilings()

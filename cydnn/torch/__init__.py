@@ -1,0 +1,1 @@
+"""cydnn with PyTorch. This is the only package that imports it."""

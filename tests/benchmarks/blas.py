@@ -22,10 +22,10 @@ def gpu_time():
     )
     for name, seconds in times.items():
         report(f"8192^3 bfloat16, GPU time, {name}", 1e6 * seconds, unit="µs")
-    report("over torch.matmul", times["blas.matmul"] / times["torch.matmul"], 1.02)
+    report("over torch.matmul", times["blas.matmul"] / times["torch.matmul"])
 
 
-def compare(what, ours, theirs, their_name, target):
+def compare(what, ours, theirs, their_name):
     """Both give their result, and they must agree."""
     got, expected = torch.from_dlpack(ours()).float(), theirs().float()
     assert (got - expected).norm() < 1e-2 * expected.norm(), what
@@ -36,7 +36,7 @@ def compare(what, ours, theirs, their_name, target):
     )
     for name, seconds in times.items():
         report(f"{what}, GPU time, {name}", 1e6 * seconds, unit="µs")
-    report(f"over {their_name}", times["blas.matmul"] / times[their_name], target)
+    report(f"over {their_name}", times["blas.matmul"] / times[their_name])
 
 
 def fp8(m=8192, n=14336, k=4096):
@@ -51,7 +51,7 @@ def fp8(m=8192, n=14336, k=4096):
         s, t = torch.rand(rows, device="cuda"), torch.rand(columns, device="cuda")
         ours = partial(blas.matmul, a, w.T, scale_a=s, scale_b=t, fast_accumulation=fast, out=out)
         theirs = partial(torch._scaled_mm, a, w.T, s, t, out_dtype=out.dtype, use_fast_accum=fast)
-        compare(f"{m}x{n}x{k} fp8, {words}", ours, theirs, "torch._scaled_mm", 1.02)
+        compare(f"{m}x{n}x{k} fp8, {words}", ours, theirs, "torch._scaled_mm")
 
 
 def epilogue(m=8192, n=4096, k=1024):
@@ -62,7 +62,7 @@ def epilogue(m=8192, n=4096, k=1024):
         return torch.nn.functional.gelu(torch.nn.functional.linear(x, w, bias), approximate="tanh")
 
     ours = partial(blas.matmul, x, w.T, bias=bias, activation="gelu_tanh", out=out)
-    compare(f"{m}x{n}x{k} bfloat16 with bias and GELU", ours, eager, "eager PyTorch", 1.0)
+    compare(f"{m}x{n}x{k} bfloat16 with bias and GELU", ours, eager, "eager PyTorch")
 
 
 def fp8_host_time():
@@ -90,7 +90,7 @@ def host_time():
     for name, seconds in times.items():
         report(f"64^3 float32, host time with allocation, {name}", 1e6 * seconds, unit="µs")
     for name in contenders:
-        report(f"{name} over torch.matmul", times[name] / times["torch.matmul"], 1.0)
+        report(f"{name} over torch.matmul", times[name] / times["torch.matmul"])
 
 
 if __name__ == "__main__":

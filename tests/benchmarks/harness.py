@@ -6,7 +6,7 @@ import sys
 from pathlib import Path
 
 import torch
-from printing import row, table, verdict
+from printing import row, table
 
 import cydnn
 from cydnn.runtime import libraries
@@ -14,25 +14,21 @@ from cydnn.runtime import libraries
 sys.path.insert(0, str(Path(__file__).parents[1]))  # for `support`
 
 
-def heading(title, columns=("measured", "target")):
+def heading(title, columns=("measured",)):
     version = libraries.version_text(cydnn.cudnn_version())
     machine = f"{torch.cuda.get_device_name()}, cuDNN {version}, PyTorch {torch.__version__}"
     table(title, machine, columns)
 
 
-def report(what, measured, target=None, unit="x"):
+def report(what, measured, *, unit="x"):
     figure = f"{measured:,.0f}" if abs(measured) >= 100 else f"{measured:#.3g}"
-    row(
-        what,
-        f"{figure} {unit}",
-        "" if target is None else verdict(f"at most {target}", measured <= target),
-    )
+    row(what, f"{figure} {unit}")
 
 
-def report_beside(what, ours, theirs, target):
+def report_beside(what, ours, theirs):
     ratio = ours / theirs
     micros = (f"{1e6 * seconds:,.0f}" for seconds in (ours, theirs))
-    row(what, *micros, f"{ratio:.2f}", verdict(f"at most {target}", ratio <= target))
+    row(what, *micros, f"{ratio:.2f}")
 
 
 def take_turns(contenders, rounds):

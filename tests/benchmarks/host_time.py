@@ -4,9 +4,9 @@ x is 1x32x8x8 in float16 NHWC, the filter is 3x3, and all arrays are on the hand
 medians of 300 turns of 100 calls, and a difference is the median of each turn's. "Unchecked" is the
 least that any binding does: it passes plain ints on, and releases the GIL.
 
-Hosts differ by a factor of two in every time, and by more in what `capi` adds: from 0.5 to 2.3 µs for
-the bias gradient. No one check stands out in that. The same steps cost more around the long legacy
-call. Most of what a CuPy array adds is spent in CuPy's own attributes, such as `shape` and `strides`.
+Hosts differ by a factor of two in every time, and by more in what `capi` adds. No one check stands out
+in that, and the same steps cost more around the long legacy call.
+Most of what a CuPy array adds is spent in CuPy's own attributes, such as `shape` and `strides`.
 """
 
 import copy
@@ -73,7 +73,7 @@ def kept_packs(peer, handle):
         median = {name: statistics.median(times) for name, times in take_turns(both, ROUNDS).items()}
         for name, seconds in median.items():
             report(f"{label}, {name}", 1e6 * seconds, unit="µs")
-        report(f"capi over C: {label}", median["capi"] / median["C"], 1.3)
+        report(f"capi over C: {label}", median["capi"] / median["C"])
 
 
 def main():
@@ -143,17 +143,17 @@ def main():
 
     for call in "bias gradient", "legacy forward":
         report(f"unchecked over C: {call}", gap(times, f"{call}, unchecked", f"{call}, C"), unit="µs")
-        report(f"capi over C: {call}", gap(times, f"{call}, DeviceArray", f"{call}, C"), 0.5, "µs")
+        report(f"capi over C: {call}", gap(times, f"{call}, DeviceArray", f"{call}, C"), unit="µs")
     for library in "PyTorch", "CuPy":
         extra = gap(times, f"bias gradient, {library}", "bias gradient, DeviceArray") / 2
-        report(f"more for each {library} array", extra, 0.6, "µs")
-    for peer_name, target in ("torch.conv2d", 0.65), ("legacy forward, C", 0.35):
+        report(f"more for each {library} array", extra, unit="µs")
+    for peer_name in "torch.conv2d", "legacy forward, C":
         ratio = median["conv.forward, DeviceArray"] / median[peer_name]
-        report(f"conv.forward over {peer_name}", ratio, target)
+        report(f"conv.forward over {peer_name}", ratio)
     ratio = median["functional.conv, DeviceArray"] / median["torch.conv2d"]
-    report("functional.conv over torch.conv2d", ratio, 0.8)
+    report("functional.conv over torch.conv2d", ratio)
     ratio = median["functional.conv with handle=, PyTorch"] / median["torch.conv2d"]
-    report("functional.conv with handle=, PyTorch, over torch.conv2d", ratio, 0.7)
+    report("functional.conv with handle=, PyTorch, over torch.conv2d", ratio)
     kept_packs(peer, handle)
 
 

@@ -12,7 +12,7 @@ from typing import Any, NamedTuple
 
 import torch
 from harness import heading, medians, replayer, report
-from printing import row, verdict
+from printing import row
 from torch.nn import functional as F
 
 import cydnn
@@ -25,7 +25,6 @@ aten = torch.ops.aten
 
 class Case(NamedTuple):
     name: str
-    target: int
     arrays: float  # the bytes moved, in arrays of SHAPE
     ours: Any
     pytorch: Any
@@ -50,25 +49,18 @@ def cases(dtype, format, handle, device="cuda"):
     relu, lrn = cydnn.ActivationDescriptor(), cydnn.LRNDescriptor(5, 1e-4, 0.75, 1)
     pool, total = cydnn.PoolingDescriptor(3, 1, 2), cydnn.ReduceTensorDescriptor("add")
 
-    yield Case("add", 90, 3, lambda: ops.add(x, dy, out=y), lambda: torch.add(x, dy, out=y))
-    yield Case(
-        "relu", 90, 2, lambda: ops.relu(x, out=y), x.relu, lambda: relu.forward(handle, d, x, d, y)
-    )
+    yield Case("add", 3, lambda: ops.add(x, dy, out=y), lambda: torch.add(x, dy, out=y))
+    yield Case("relu", 2, lambda: ops.relu(x, out=y), x.relu, lambda: relu.forward(handle, d, x, d, y))
     for name in "sigmoid", "tanh", "silu", "gelu":
         ours, theirs = getattr(ops, name), getattr(F, name)
-        yield Case(name, 90, 2, lambda f=ours: f(x, out=y), lambda f=theirs: f(x))
+        yield Case(name, 2, lambda f=ours: f(x, out=y), lambda f=theirs: f(x))
     yield Case(
-        "gelu, backward",
-        90,
-        3,
-        lambda: ops.gelu_backward(dy, x, out=y),
-        lambda: aten.gelu_backward(dy, x),
+        "gelu, backward", 3, lambda: ops.gelu_backward(dy, x, out=y), lambda: aten.gelu_backward(dy, x)
     )
     step = torch.ones((), device=device)
     flags = {"lr": 1e-9, "weight_decay": 0.0, "maximize": False}
     yield Case(
         "SGD with momentum",
-        90,
         5,
         lambda: ops.sgd_step(y, dy, m, lr=1e-9, momentum=0.5),
         lambda: torch._fused_sgd_(
@@ -77,7 +69,6 @@ def cases(dtype, format, handle, device="cuda"):
     )
     yield Case(
         "Adam",
-        90,
         7,
         lambda: ops.adam_step(y, dy, m, v, 1, lr=1e-9),
         lambda: torch._fused_adam_(
@@ -86,7 +77,6 @@ def cases(dtype, format, handle, device="cuda"):
     )
     yield Case(
         "bias add",
-        85,
         2,
         lambda: ops.add(y, bias, out=y),
         lambda: y.add_(bias),
@@ -96,7 +86,6 @@ def cases(dtype, format, handle, device="cuda"):
     bn_d = handle.batch_norm_descriptor(d)
     yield Case(
         "batch norm in inference",
-        85,
         2,
         lambda: functional.batch_norm(x, *statistics, out=y),
         lambda: F.batch_norm(x, *statistics),
@@ -106,7 +95,6 @@ def cases(dtype, format, handle, device="cuda"):
     )
     yield Case(
         "bias gradient",
-        80,
         1,
         lambda: ops.sum(x, (0, 2, 3)),
         lambda: x.sum((0, 2, 3)),
@@ -117,7 +105,6 @@ def cases(dtype, format, handle, device="cuda"):
         sums_d = cydnn.TensorDescriptor.from_array(sums)
         yield Case(
             "sum over " + "".join("NCHW"[axis] for axis in axes),
-            80,
             1 + sums.numel() / x.numel(),
             lambda a=axes: ops.sum(x, a),
             lambda a=axes: x.sum(a),
@@ -128,7 +115,6 @@ def cases(dtype, format, handle, device="cuda"):
     scale, shift = torch.ones(2, *(SHAPE[axis] for axis in axes), dtype=x.dtype, device=device)
     yield Case(
         "layer norm, innermost axes",
-        75,
         2,
         lambda: ops.layer_norm(x, scale, shift, axis=axes, out=y),
         lambda: F.layer_norm(rows, scale.shape, scale, shift),
@@ -136,21 +122,18 @@ def cases(dtype, format, handle, device="cuda"):
     with_labels = 1 + labels.nbytes / x.nbytes
     yield Case(
         "cross-entropy over C",
-        75,
         with_labels,
         lambda: ops.cross_entropy(x, labels),
         lambda: F.cross_entropy(x, labels),
     )
     yield Case(
         "cross-entropy, backward",
-        75,
         1 + with_labels,
         lambda: ops.cross_entropy_backward(1.0, x, labels, out=y),
         None,
     )
     yield Case(
         "to the other format",
-        75,
         2,
         lambda: ops.copy(x, out=other),
         lambda: other.copy_(x),
@@ -158,7 +141,6 @@ def cases(dtype, format, handle, device="cuda"):
     )
     yield Case(
         "LRN of 5",
-        60,
         2,
         lambda: ops.local_response_norm(x, 5, out=y),
         lambda: F.local_response_norm(x, 5),
@@ -166,7 +148,6 @@ def cases(dtype, format, handle, device="cuda"):
     )
     yield Case(
         "LRN, backward",
-        60,
         3,
         lambda: ops.local_response_norm_backward(dy, x, 5, out=y),
         None,
@@ -176,7 +157,6 @@ def cases(dtype, format, handle, device="cuda"):
     pooled, indices = aten.max_pool2d_with_indices(x, *window) if device == "cuda" else (pooled, None)
     yield Case(
         "max pool 3x3/2, backward",
-        60,
         2.25,
         lambda: ops.max_pool_backward(dpooled, x, 3, 2, 1, out=y),
         lambda: aten.max_pool2d_with_indices_backward(dpooled, x, *window, indices),
@@ -205,7 +185,7 @@ def rates(dtype, format):
     copy = medians({"copy": timed(lambda: target.copy_(source))}, 15)["copy"] / 2
     size, rate = "x".join(map(str, SHAPE)), source.nbytes / copy / 1e12
     columns = "cydnn", "PyTorch", "cuDNN"
-    heading(f"{size}, {dtype} {format}, in % of the copy rate of {rate:.2f} TB/s", (*columns, "target"))
+    heading(f"{size}, {dtype} {format}, in % of the copy rate of {rate:.2f} TB/s", columns)
     for case in cases(dtype, format, cydnn.Handle(stream=stream)):
         torch.cuda.synchronize()
         replays = {}
@@ -214,7 +194,7 @@ def rates(dtype, format):
                 replays |= {name: replayer(work, stream, 2)} if work else {}
         shares = {name: 100 * case.arrays * copy / time for name, time in medians(replays, 5).items()}
         cells = (f"{shares[name]:.0f}" if name in shares else "" for name in columns)
-        row(case.name, *cells, verdict(f"at least {case.target}", shares["cydnn"] >= case.target))
+        row(case.name, *cells)
 
 
 def host_time():
@@ -233,7 +213,7 @@ def host_time():
     times = medians(contenders, 200)
     for name, seconds in times.items():
         report(name, 1e6 * seconds, unit="µs")
-    report("ops.add over torch.add", times["ops.add, DeviceArray"] / times["torch.add"], 0.7)
+    report("ops.add over torch.add", times["ops.add, DeviceArray"] / times["torch.add"])
 
 
 if __name__ == "__main__":

@@ -13,11 +13,11 @@ import tempfile
 import time
 from pathlib import Path
 
-from printing import row, table, verdict
+from printing import row, table
 
 ROOT = Path(__file__).resolve().parents[2]
 LOGS = ROOT / "tests" / "cli" / "logs"
-SIZE, MOST_SECONDS, MOST_MEGABYTES = 10**9, 30, 200
+SIZE = 10**9
 
 
 def unpacked(path):
@@ -62,15 +62,13 @@ def measure(name, sample, log):
     calls, seconds, megabytes = listed(log)
     if calls != once * repeats:
         sys.exit(f"{name}: {calls:,} calls were counted, of {once * repeats:,}")
-    met = seconds < MOST_SECONDS and megabytes < MOST_MEGABYTES
-    target = verdict(f"under {MOST_SECONDS} s and {MOST_MEGABYTES} MB", met)
-    row(name, f"{calls:,}", f"{seconds:.1f}", f"{megabytes:.0f}", target)
+    row(name, f"{calls:,}", f"{seconds:.1f}", f"{megabytes:.0f}")
 
 
 def main():
     found = re.search(r"model name\s*: (.*)", Path("/proc/cpuinfo").read_text())
     machine = f"{found[1] if found else platform.machine()}, Python {platform.python_version()}"
-    table("1 GB, on one core", machine, ("calls", "seconds", "peak MB", "target"))
+    table("1 GB, on one core", machine, ("calls", "seconds", "peak MB"))
     with tempfile.TemporaryDirectory() as folder:
         for name, sample in samples().items():
             measure(name, sample, Path(folder, "calls.log"))

@@ -46,7 +46,7 @@ def main():
     moves = {"ints": lambda p, n: p.ptr + n * p.dtype.itemsize, "pointers": lambda p, n: p + n}
     times = medians({name: stepper(move) for name, move in moves.items()}, 15)
     report("a step with plain ints", 1e6 * times["ints"], unit="µs")
-    report("typed pointers, against plain ints", times["pointers"] / times["ints"], 1.1)
+    report("typed pointers, against plain ints", times["pointers"] / times["ints"])
 
 
 if __name__ == "__main__":

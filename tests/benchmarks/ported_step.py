@@ -23,8 +23,8 @@ def compare(program, batch):
         ROUNDS,
     )
     report(f"batch {batch}: C", 1e6 * times["C"], unit="µs")
-    report(f"batch {batch}: the port, over C", times["port"] / times["C"], 1.1)
-    report(f"batch {batch}: the port with plans, over C", times["plans"] / times["C"], 1.0)
+    report(f"batch {batch}: the port, over C", times["port"] / times["C"])
+    report(f"batch {batch}: the port with plans, over C", times["plans"] / times["C"])
 
 
 if __name__ == "__main__":

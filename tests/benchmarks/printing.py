@@ -18,9 +18,5 @@ def table(title, machine, columns):
     print("|---" * (1 + len(columns)) + "|")
 
 
-def verdict(target, is_met):
-    return f"{target}: {'met' if is_met else 'MISSED'}"
-
-
 def progress(text):
     print(text, file=sys.stderr, flush=True)

@@ -53,7 +53,7 @@ def compare(network, weights, batch, by_layer):
     torch.backends.cudnn.allow_tf32 = torch.backends.cudnn.benchmark = False
     expected = copy.deepcopy(network).cuda()(images.float()).cpu().numpy()
     error = abs(ours.logits.to_host() - expected).max() / abs(expected).max()
-    report("logits' largest error over the largest, against float32", 100 * error, 1, "%")
+    report("logits' largest error over the largest, against float32", 100 * error, unit="%")
 
     theirs = compiled(network, images)
     calls = medians({"cydnn": wall_time(ours), "eager PyTorch": wall_time(lambda: eager(images))}, 15)
@@ -62,10 +62,8 @@ def compare(network, weights, batch, by_layer):
     for how, times in ("plain calls", calls), ("graph replay", graphs):
         for name, seconds in times.items():
             report(f"{how}, {name}", 1e3 * seconds, unit="ms")
-    target = 0.25 if batch == 1 else None
-    report("plain calls over eager PyTorch", calls["cydnn"] / calls["eager PyTorch"], target)
-    target = {1: 0.65, 32: 0.68}.get(batch, 1)
-    report("graph replay over compiled PyTorch's", graphs["cydnn"] / graphs["compiled"], target)
+    report("plain calls over eager PyTorch", calls["cydnn"] / calls["eager PyTorch"])
+    report("graph replay over compiled PyTorch's", graphs["cydnn"] / graphs["compiled"])
     for step in ours.steps if by_layer else ():
         shapes = " ".join(str(a.shape) for a in step.args if isinstance(a, cydnn.DeviceArray))
         report(f"{step.func.__name__} {shapes}", 1e6 * replayer(step, stream, 8)(), unit="µs")

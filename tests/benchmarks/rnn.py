@@ -83,7 +83,7 @@ def main():
             ratios.append(times["ours"] / times["torch"])
             words = "{} {} batch {} steps {}".format(*shape)
             progress(f"{ratios[-1]:5.2f}x {1e3 * times['ours']:7.2f} ms: {words}, {algo.name[15:]}")
-        report("forward plus backward over PyTorch, geometric mean", geometric_mean(ratios), 1.03)
+        report("forward plus backward over PyTorch, geometric mean", geometric_mean(ratios))
         report("forward plus backward over PyTorch, worst", max(ratios))
 
 

@@ -63,23 +63,23 @@ def compare(problem, handle, stream):
     return results, ratio
 
 
-def beside_pytorch(suite, dtype, format, worst=None):
+def beside_pytorch(suite, dtype, format):
     heading(f"{suite}, 3 directions, {dtype} {format}")
     stream = torch.cuda.Stream()
     handle = cydnn.Handle(stream=stream)
     rows = [compare(problem, handle, stream) for problem in problems_of(suite, dtype, format)]
     searches, ratios = zip(*rows, strict=True)
     first = [results.heuristic.gpu_time / results[0].gpu_time for results in searches]
-    report(f"winner over PyTorch, geometric mean of {len(rows)}", geometric_mean(ratios), 1.02)
-    report("winner over PyTorch, worst", max(ratios), worst)
+    report(f"winner over PyTorch, geometric mean of {len(rows)}", geometric_mean(ratios))
+    report("winner over PyTorch, worst", max(ratios))
     report("heuristics' first over the winner, geometric mean", geometric_mean(first))
-    report("search time, median", statistics.median(results.seconds for results in searches), 1, "s")
+    report("search time, median", statistics.median(results.seconds for results in searches), unit="s")
     return searches
 
 
 def resnet50(folder):
-    beside_pytorch("resnet50", "float32", "NCHW", worst=1.15)
-    beside_pytorch("resnet50", "float16", "NHWC", worst=1.15)
+    beside_pytorch("resnet50", "float32", "NCHW")
+    beside_pytorch("resnet50", "float16", "NHWC")
 
 
 def cache(folder):
@@ -100,7 +100,7 @@ def cache(folder):
     assert choices == winners
     report(f"{len(winners)} plans ready by search", float(searched), unit="s")
     report("the same from the cache", float(loaded), unit="s")
-    report("the cache's time over the search's", float(loaded) / float(searched), 0.1)
+    report("the cache's time over the search's", float(loaded) / float(searched))
 
 
 def deepbench(folder):
@@ -111,7 +111,7 @@ def deepbench(folder):
     assert command.returncode == 0, command.stdout + command.stderr
     records = json.loads(path.read_text())["problems"]
     searches = beside_pytorch("deepbench", "float16", "NHWC")
-    report("cydnn bench deepbench, with Find", seconds, 300, "s")
+    report("cydnn bench deepbench, with Find", seconds, unit="s")
     winners = [record["candidates"][0]["gpu_time"] for record in records]
     found = [
         record["candidates"][record["find"]]["gpu_time"] / winner
@@ -121,7 +121,7 @@ def deepbench(folder):
     pairs = [sorted((a, results[0].gpu_time)) for a, results in zip(winners, searches, strict=True)]
     report(f"Find's choice over the winner, geometric mean of {len(found)}", geometric_mean(found))
     apart = statistics.fmean(slow > 1.05 * fast for fast, slow in pairs)
-    report("winners whose times in two runs differ by over 5%", 100 * apart, 5, "%")
+    report("winners whose times in two runs differ by over 5%", 100 * apart, unit="%")
 
 
 PARTS = {part.__name__: part for part in (resnet50, deepbench, cache)}

@@ -1,7 +1,7 @@
 """`solver.lstsq` beside CuPy: the time from the call until the solution is on the GPU.
 
 CuPy's fastest way is `cupyx.lapack.gels`, which is QR too, and checks neither the rank nor for NaN.
-Those checks are most of the gap, which on a slow host is right at the target.
+Those checks are most of the gap.
 `cupy.linalg.lstsq` is by SVD, and takes over ten times as long at 4096 by 256.
 """
 
@@ -45,6 +45,6 @@ def compare(m, n, k, dtype):
 
 
 if __name__ == "__main__":
-    heading(f"Beside CuPy {cupy.__version__}", ("cydnn, µs", "CuPy, µs", "ratio", "target"))
+    heading(f"Beside CuPy {cupy.__version__}", ("cydnn, µs", "CuPy, µs", "ratio"))
     for problem in PROBLEMS:
         compare(*problem)

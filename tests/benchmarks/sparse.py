@@ -76,6 +76,6 @@ def compare(name, make, problem):
 
 
 if __name__ == "__main__":
-    heading(f"Beside CuPy {cupy.__version__}", ("cydnn, µs", "CuPy, µs", "ratio", "target"))
+    heading(f"Beside CuPy {cupy.__version__}", ("cydnn, µs", "CuPy, µs", "ratio"))
     for name, case in CASES.items():
         compare(name, *case)

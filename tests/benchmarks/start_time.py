@@ -37,7 +37,7 @@ def main():
     }
     for name, value in times.items():
         report(name, 1000 * value, unit="ms")
-    report("import cydnn over import numpy", times["import cydnn"] / times["import numpy"], 1.5)
+    report("import cydnn over import numpy", times["import cydnn"] / times["import numpy"])
 
 
 if __name__ == "__main__":

@@ -2,7 +2,7 @@
 
 from cydnn._calls.resources cimport Resource
 
-from typing import TYPE_CHECKING, Any, Final, Self
+from typing import TYPE_CHECKING, Any, Self
 
 from cydnn._calls.families.activation import MODE, Activation
 from cydnn._calls.generated.activation import (
@@ -32,8 +32,8 @@ cdef class ActivationDescriptor(Resource):
     ReLUs take NaN for 0. y may be the memory of x, and dx that of dy.
     """
 
-    mode: Final[cudnnActivationMode_t] = from_contents("mode")
-    coef: Final[float] = from_contents("coef")
+    mode = from_contents("mode")  # type: cudnnActivationMode_t
+    coef = from_contents("coef")  # type: float
 
     def __init__(self, mode: ActivationMode | cudnnActivationMode_t = "relu", coef: float | None = None,
                  *, swish_beta: float = 1.0, propagate_nan: bool = True) -> None:

@@ -6,7 +6,7 @@ from cydnn._calls.resources cimport Resource
 
 import numbers
 from collections.abc import Sequence
-from typing import TYPE_CHECKING, Any, Final, Literal, Self
+from typing import TYPE_CHECKING, Any, Literal, Self
 
 import numpy as np
 
@@ -15,7 +15,7 @@ from cydnn._calls.families.attention import (
     WEIGHT_NAMES, Attn, as_named, dropouts_of, usual_compute_type)
 from cydnn._calls.generated import cudnn as c
 from cydnn._calls.generated import kinds
-from cydnn._calls.generated.types import cudnnMathType_t
+from cydnn._calls.generated.types import cudnnMathType_t  # no-cython-lint
 from cydnn._calls.manual.handle import as_handle
 from cydnn._calls.options import DATA_TYPE, MATH_TYPE, DataTypeLike, MathTypeLike, as_data_type
 from cydnn.descriptors.contents import from_contents
@@ -59,13 +59,13 @@ cdef class AttnDescriptor(Resource):
     before the residuals. With no heads, the descriptor is not set.
     """
 
-    heads: Final[int] = from_contents("heads")
-    max_batch: Final[int] = from_contents("max_batch")
-    max_beams: Final[int] = from_contents("max_beams")
-    scale: Final[float] = from_contents("scale")
-    bias: Final[bool] = from_contents("bias")
-    dtype: Final[np.dtype[Any]] = from_contents("dtype")
-    math_type: Final[cudnnMathType_t] = from_contents("math_type")
+    heads = from_contents("heads")  # type: int
+    max_batch = from_contents("max_batch")  # type: int
+    max_beams = from_contents("max_beams")  # type: int
+    scale = from_contents("scale")  # type: float
+    bias = from_contents("bias")  # type: bool
+    dtype = from_contents("dtype")  # type: np.dtype[Any]
+    math_type = from_contents("math_type")  # type: cudnnMathType_t
 
     def __init__(self, heads: int | None = None, input_sizes: IntsLike | None = None,
                  projection_sizes: IntsLike | None = None, *, max_length: IntsLike | None = None,

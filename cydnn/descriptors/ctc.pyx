@@ -4,7 +4,7 @@ from cydnn._calls.resources cimport Resource
 
 from collections.abc import Sequence
 from functools import lru_cache
-from typing import TYPE_CHECKING, Any, Final, Self
+from typing import TYPE_CHECKING, Any, Self
 
 import numpy as np
 
@@ -43,9 +43,9 @@ cdef class CTCLossDescriptor(Resource):
     labels that are given on the device.
     """
 
-    normalization: Final[cudnnLossNormalizationMode_t] = from_contents("normalization")
-    gradient_mode: Final[cudnnCTCGradMode_t] = from_contents("gradient_mode")
-    max_label_length: Final[int] = from_contents("max_label_length")
+    normalization = from_contents("normalization")  # type: cudnnLossNormalizationMode_t
+    gradient_mode = from_contents("gradient_mode")  # type: cudnnCTCGradMode_t
+    max_label_length = from_contents("max_label_length")  # type: int
 
     def __init__(self, normalization: CTCNormalization | cudnnLossNormalizationMode_t = "softmax",
                  gradient_mode: CTCGradientMode | cudnnCTCGradMode_t = "zero",

@@ -2,7 +2,7 @@
 
 from cydnn._calls.resources cimport Resource
 
-from typing import TYPE_CHECKING, Final, Self
+from typing import TYPE_CHECKING, Self
 
 from cydnn._calls.families.lrn import LRN
 from cydnn._calls.generated import kinds
@@ -31,10 +31,10 @@ cdef class LRNDescriptor(Resource):
     The `alpha` and `beta` of the methods are other numbers: they blend the output, as everywhere.
     """
 
-    size: Final[int] = from_contents("size")
-    alpha: Final[float] = from_contents("alpha")
-    beta: Final[float] = from_contents("beta")
-    k: Final[float] = from_contents("k")
+    size = from_contents("size")  # type: int
+    alpha = from_contents("alpha")  # type: float
+    beta = from_contents("beta")  # type: float
+    k = from_contents("k")  # type: float
 
     def __init__(self, size: int = 5, alpha: float = 1e-4, beta: float = 0.75, k: float = 2.0) -> None:
         self._create(LRN(size, alpha, beta, k))

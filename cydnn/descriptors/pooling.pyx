@@ -2,7 +2,7 @@
 
 from cydnn._calls.resources cimport Resource
 
-from typing import TYPE_CHECKING, Any, Final, Self
+from typing import TYPE_CHECKING, Any, Self
 
 from cydnn._calls.families.pooling import MODE, Pooling
 from cydnn._calls.generated import kinds
@@ -30,10 +30,10 @@ cdef class PoolingDescriptor(Resource):
     of them, by default 2. With no `stride`, the windows lie side by side.
     """
 
-    window: Final[tuple[int, ...]] = from_contents("window")
-    padding: Final[tuple[int, ...]] = from_contents("padding")
-    stride: Final[tuple[int, ...]] = from_contents("stride")
-    mode: Final[cudnnPoolingMode_t] = from_contents("mode")
+    window = from_contents("window")  # type: tuple[int, ...]
+    padding = from_contents("padding")  # type: tuple[int, ...]
+    stride = from_contents("stride")  # type: tuple[int, ...]
+    mode = from_contents("mode")  # type: cudnnPoolingMode_t
 
     def __init__(self, window: IntsLike = 2, padding: IntsLike = 0, stride: IntsLike | None = None,
                  mode: PoolingMode | cudnnPoolingMode_t = "max", *, propagate_nan: bool = True,

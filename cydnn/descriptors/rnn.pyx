@@ -3,7 +3,7 @@
 from cydnn._calls.resources cimport Resource
 
 from collections.abc import Sequence
-from typing import TYPE_CHECKING, Any, Final, Self, TypeAlias, TypedDict, Unpack
+from typing import TYPE_CHECKING, Any, Self, TypeAlias, TypedDict, Unpack
 
 import numpy as np
 
@@ -12,7 +12,8 @@ from cydnn._calls.families.rnn_passes import check_input
 from cydnn._calls.generated import cudnn as c
 from cydnn._calls.generated import kinds
 from cydnn._calls.generated.types import (
-    cudnnMathType_t, cudnnRNNAlgo_t, cudnnRNNBiasMode_t, cudnnRNNInputMode_t, cudnnRNNMode_t)
+    cudnnMathType_t,  # no-cython-lint
+    cudnnRNNAlgo_t, cudnnRNNBiasMode_t, cudnnRNNInputMode_t, cudnnRNNMode_t)
 from cydnn._calls.options import DATA_TYPE, MATH_TYPE, DataTypeLike, MathTypeLike
 from cydnn.descriptors.contents import from_contents
 from cydnn.descriptors.dropout import DropoutDescriptor
@@ -67,15 +68,15 @@ cdef class RNNDescriptor(Resource):
     With no cell, the descriptor is not set.
     """
 
-    cell: Final[cudnnRNNMode_t] = from_contents("cell")
-    input_size: Final[int] = from_contents("input_size")
-    hidden_size: Final[int] = from_contents("hidden_size")
-    layers: Final[int] = from_contents("layers")
-    bias: Final[cudnnRNNBiasMode_t] = from_contents("bias")
-    input_mode: Final[cudnnRNNInputMode_t] = from_contents("input_mode")
-    dtype: Final[np.dtype[Any]] = from_contents("dtype")
-    math_type: Final[cudnnMathType_t] = from_contents("math_type")
-    algo: Final[cudnnRNNAlgo_t] = from_contents("algo")
+    cell = from_contents("cell")  # type: cudnnRNNMode_t
+    input_size = from_contents("input_size")  # type: int
+    hidden_size = from_contents("hidden_size")  # type: int
+    layers = from_contents("layers")  # type: int
+    bias = from_contents("bias")  # type: cudnnRNNBiasMode_t
+    input_mode = from_contents("input_mode")  # type: cudnnRNNInputMode_t
+    dtype = from_contents("dtype")  # type: np.dtype[Any]
+    math_type = from_contents("math_type")  # type: cudnnMathType_t
+    algo = from_contents("algo")  # type: cudnnRNNAlgo_t
 
     def __init__(self, cell: RNNCell | cudnnRNNMode_t | None = None, input_size: int | None = None,
                  hidden_size: int | None = None, layers: int = 1, **options: Unpack[_Options]) -> None:

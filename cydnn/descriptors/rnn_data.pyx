@@ -4,7 +4,7 @@ from cydnn._calls.extents cimport snapshot_of
 from cydnn._calls.resources cimport Resource
 
 from collections.abc import Sequence
-from typing import Any, Final, Self
+from typing import Any, Self
 
 import numpy as np
 from numpy.typing import ArrayLike
@@ -32,14 +32,14 @@ cdef class RNNDataDescriptor(Resource):
     `RNNDescriptor`'s methods, and not the C functions.
     """
 
-    lengths: Final[tuple[int, ...]] = from_contents("lengths")
-    batch_size: Final[int] = from_contents("batch")
-    max_length: Final[int] = from_contents("steps")
-    vector_size: Final[int] = from_contents("vector_size")
-    dtype: Final[np.dtype[Any]] = from_contents("dtype")
-    layout: Final[cudnnRNNDataLayout_t] = from_contents("order")
-    padding_fill: Final[float | None] = from_contents("fill")
-    nbytes: Final[int] = from_contents("layout.nbytes")
+    lengths = from_contents("lengths")  # type: tuple[int, ...]
+    batch_size = from_contents("batch")  # type: int
+    max_length = from_contents("steps")  # type: int
+    vector_size = from_contents("vector_size")  # type: int
+    dtype = from_contents("dtype")  # type: np.dtype[Any]
+    layout = from_contents("order")  # type: cudnnRNNDataLayout_t
+    padding_fill = from_contents("fill")  # type: float | None
+    nbytes = from_contents("layout.nbytes")  # type: int
 
     def __init__(self, lengths: IntsLike | None = None, vector_size: int | None = None,
                  dtype: DataTypeLike = "float32",

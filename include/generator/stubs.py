@@ -81,7 +81,7 @@ def stub(source: Path) -> str:
             skip_below = None
         elif line.startswith("def ") and not re.match(r"def __(cinit|dealloc)__", line):
             lines += [*decorators, pad + line, *(doc or [f"{pad}    ..."])]
-        elif match := re.match(r"(\w+): Final\[(.*)\] = from_contents\(", line):
+        elif match := re.match(r"(\w+) = from_contents\(.*\)  # type: (.*)", line, re.S):
             lines += [f"{pad}@property", f"{pad}def {match[1]}(self) -> {match[2]}: ..."]
         elif match := re.match(r"(\w+: [^=#]+?)( =|  #|$)", line):
             lines.append(pad + match[1])

@@ -171,7 +171,7 @@ def test_shapes_that_were_saved_for_another_batch_are_not_believed():
         (["batch", 3, "height", "width"], ["height=9,11,width=7"], [[9, 7], [11, 7]]),
         (["batch", 3, "height", "width"], ["width=7", "9"], [[9, 7]]),
         ([None, 3, None, -1], ["x:2=9,x:3=7"], [[9, 7]]),
-        (["s0", 3, "side", "2*side + 1"], ["side=5"], [[5, 11]]),
+        (["n", 3, "side", "2*side + 1"], ["side=5"], [[5, 11]]),
     ],
 )
 def test_open_axes_are_set_by_name(x, size, sides):

@@ -9,7 +9,7 @@ from collections.abc import Iterator, Mapping
 from fractions import Fraction
 from typing import NamedTuple
 
-from cydnn.cli.readers.onnx_shapes import RNNS, Axis, Graph, Model
+from cydnn.cli.readers.onnx.shapes import RNNS, Axis, Graph, Model
 from cydnn.cli.readers.sizes import EVERY_AXIS, Sizes
 from cydnn.cli.values import Warn, shown
 
@@ -49,7 +49,7 @@ def sized(model: Model, sizes: Sizes, warn: Warn) -> Iterator[Sized]:
         chosen, growth = {}, Fraction(1)
         for axis in batch_axes:
             if axis.size is not None:
-                growth = _growth(axis.size, batch, warn)
+                growth = _growth(axis, batch, warn)
             elif (size := _given(axis, given)) is not None:
                 chosen[axis] = size
                 if batch not in (None, size):
@@ -58,6 +58,8 @@ def sized(model: Model, sizes: Sizes, warn: Warn) -> Iterator[Sized]:
                 chosen[axis] = batch or 1
                 if batch is None:
                     warn(_OPEN_BATCH)
+                if axis.name and not _BATCH.fullmatch(axis.name):
+                    warn(f"the open axis {shown(axis.name)} is taken as the batch; --size can set it")
         if batch and not batch_axes:
             warn("no axis of the model's inputs is a batch, so --batch changes nothing")
         by_name = {axis.name: size for axis, size in chosen.items() if axis.name} | given
@@ -88,12 +90,15 @@ def _given(axis: Axis, sizes: Mapping[str, int]) -> int | None:
     return None
 
 
-def _growth(fixed: int, batch: int | None, warn: Warn) -> Fraction:
+def _growth(axis: Axis, batch: int | None, warn: Warn) -> Fraction:
     """A fixed batch is also written into the model's own reshapes, so its input cannot just change."""
-    if batch is None or batch == fixed:
+    if batch is None or batch == axis.size:
         return Fraction(1)
-    warn(f"the model's batch is fixed at {fixed}, so the layers that its input reaches are scaled")
-    return Fraction(batch, fixed)
+    warn(
+        f"the model's batch, taken to be axis {axis.index} of {shown(axis.input)}, is fixed at "
+        f"{axis.size}, so the layers that its input reaches are scaled"
+    )
+    return Fraction(batch, axis.size)
 
 
 def _batch_axes(model: Model) -> list[Axis]:

@@ -44,7 +44,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         nargs="*",
         metavar="SUITE | FILE",
         help=f"{', '.join(suites.SUITES)}; or a CSV, a cuDNN log, an ONNX model, a Darknet .cfg, "
-        f"MIOpenDriver commands or our JSON, gzipped or not; - is standard input",
+        f"a PyTorch trace, MIOpenDriver commands or our JSON, gzipped or not; - is standard input",
     )
     flags.add_arguments(parser)
     add = parser.add_argument_group("the search").add_argument

@@ -13,7 +13,7 @@ from functools import cache
 from types import ModuleType
 from typing import NamedTuple
 
-from cydnn.cli.readers import benchdnn, darknet, listing, log, miopen, onnx, table, workbook
+from cydnn.cli.readers import benchdnn, darknet, listing, log, miopen, onnx, table, trace, workbook
 from cydnn.cli.readers.encoding import decoded
 from cydnn.cli.readers.sizes import AS_SAVED, Sizes
 from cydnn.cli.readers.source import GiB, MiB, Source
@@ -39,6 +39,7 @@ class Format(NamedTuple):
 FORMATS = [
     Format("an ONNX model", onnx, 2 * GiB, is_model=True, is_binary=True),
     Format("an Excel workbook", workbook, 32 * MiB, is_binary=True),
+    Format("a PyTorch trace", trace, 64 * GiB, is_model=True),
     Format("a JSON listing", listing, 256 * MiB),
     Format("a Darknet .cfg", darknet, 16 * MiB),
     Format("a cuDNN API log", log, 256 * GiB, is_log=True),

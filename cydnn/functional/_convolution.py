@@ -34,6 +34,7 @@ from cydnn.typing import Array, IntsLike, MathType, Out
 if TYPE_CHECKING:
     from cydnn._calls.generated.types import cudnnMathType_t
     from cydnn.descriptors.handle import Handle
+    from cydnn.tuning.problems import Problem
 
 
 _MODE = t.CUDNN_CROSS_CORRELATION
@@ -134,6 +135,7 @@ class _Convolving:
         function, plain = as_activation(activation), g.problem
         self.zeros = None
         if not has_bias and not adds and function is None:
+            self.problem: Problem = plain
             self.planned = Planned(name, plain)
             return
         if not has_bias:
@@ -142,7 +144,8 @@ class _Convolving:
         bias_shape = (1, *self.bias.shape, *[1] * len(plain.y.shape[2:]))
         bias = Tensor.of(bias_shape, plain.y.data_type, plain.w.format_name)
         epilogue = Epilogue(contents, 1.0, 1.0 if adds else None)
-        self.planned = Planned(name, FusedConvolutionProblem(plain, bias, epilogue))
+        self.problem = FusedConvolutionProblem(plain, bias, epilogue)
+        self.planned = Planned(name, self.problem)
 
     def __call__(
         self, handle: Handle, x: Array, w: Array, b: Array | None, z: Array | None, y: Array

@@ -61,13 +61,10 @@ class _Call:
         self.parameter = Layout.packed(wide if given and given.dtype == wide else x.dtype, parameter)
         self.statistics = [Layout.packed(wide, statistic)] * (1 if norm == "rms" else 2)
 
-    def routine(
-        self, layouts: list[Layout], direction: str, weight: bool, bias: bool, statistics: bool
-    ) -> Callable[..., None]:
-        """A function of a handle and the problem's operands, among which None is passed over."""
-        if not self.x.size:
-            return lambda *arguments: None
-        problem = NormalizationProblem.of(
+    def problem(
+        self, direction: str, weight: bool, bias: bool, statistics: bool
+    ) -> NormalizationProblem:
+        return NormalizationProblem.of(
             self.norm,
             self.shape,
             self.x.dtype,
@@ -80,7 +77,14 @@ class _Call:
             statistics=statistics,
             parameter_dtype=self.parameter.dtype,
         )
-        routine = Routine("the plan", problem, layouts)
+
+    def routine(
+        self, layouts: list[Layout], direction: str, weight: bool, bias: bool, statistics: bool
+    ) -> Callable[..., None]:
+        """A function of a handle and the problem's operands, among which None is passed over."""
+        if not self.x.size:
+            return lambda *arguments: None
+        routine = Routine("the plan", self.problem(direction, weight, bias, statistics), layouts)
 
         def run(handle: Handle, *arrays: Array | None) -> None:
             routine(handle, *[x for x in arrays if x is not None], deterministic=True)

@@ -1,1 +1,11 @@
-"""cydnn with PyTorch. This is the only package that imports it."""
+"""cydnn in PyTorch models. This is the only package that imports PyTorch, which must be 2.4 or later.
+
+The operators take and give tensors, with autograd and autocast. They use PyTorch's allocator and its
+current stream, and obey its switches for determinism and TF32.
+"""
+
+from cydnn.torch._attention import scaled_dot_product_attention
+from cydnn.torch._convolution import conv, conv_transpose
+from cydnn.torch._norms import layer_norm, rms_norm
+
+__all__ = ["conv", "conv_transpose", "layer_norm", "rms_norm", "scaled_dot_product_attention"]

@@ -2,14 +2,17 @@
 
 from __future__ import annotations
 
+from collections import Counter
 from collections.abc import Iterable, Iterator, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field, replace
 from itertools import product
 from typing import NamedTuple, TypeAlias
 
+from cydnn._backend.engines import Engine
 from cydnn.cli.kinds import KINDS
 from cydnn.cli.values import Fields, InputError, Value
 from cydnn.runtime.errors import Error
+from cydnn.tuning.choices import Choice
 from cydnn.tuning.problems import Problem
 
 MAX_PROBLEMS = 20_000
@@ -19,6 +22,29 @@ _FOLLOWS = dict.fromkeys(("compute_type", "b_dtype", "out_dtype"), "dtype") | {
 }
 
 Sweeps: TypeAlias = Mapping[str, Sequence[Value]]
+
+
+class LoggedCall(NamedTuple):
+    """A call in a cuDNN log: its function, and its record's lines with each address as 0x1."""
+
+    function: str
+    lines: tuple[str, ...]
+    notes: tuple[str, ...] = ()  # as a way has them
+
+
+@dataclass(frozen=True)
+class Chosen:
+    """How a program ran a problem.
+
+    `caveat` says why its time could not be compared with the problem's. An engine's number holds for
+    the log's `cudnn` and `gpu`. Where the choice is no way of the problem's, `call` can make it again.
+    """
+
+    choice: Choice
+    caveat: str = ""
+    cudnn: int = 0
+    gpu: str = ""
+    call: LoggedCall | None = field(default=None, compare=False)
 
 
 class Request(NamedTuple):
@@ -36,16 +62,18 @@ class Request(NamedTuple):
     times: int = 1
     from_flags: bool = False
     keeps_batch: bool = False
+    chosen: Chosen | None = None
 
 
 @dataclass
 class Entry:
-    """A problem, the first name that its source gave it, and how often it occurs."""
+    """A problem, the first name that its source gave it, its count, and a program's choices for it."""
 
     kind: str
     problem: Problem
     name: str = ""
     count: int = 0
+    chosen: Counter[Chosen] = field(default_factory=Counter)
 
     @property
     def fields(self) -> Fields:
@@ -59,6 +87,7 @@ def collect(requests: Iterable[Request], sweeps: Sweeps) -> list[Entry]:
     made: dict[str, list[Problem]] = {}  # a long file repeats a few requests many times
     for request in requests:
         key = repr((request.kind, request.fields, request.from_flags, request.keeps_batch))
+        key += type(request.chosen and request.chosen.choice).__name__
         if key not in made:
             if len(made) >= MAX_PROBLEMS:
                 made.clear()
@@ -67,11 +96,25 @@ def collect(requests: Iterable[Request], sweeps: Sweeps) -> list[Entry]:
             entry = entries.setdefault(problem, Entry(request.kind, problem))
             entry.count += request.times
             entry.name = entry.name or request.name
+            if request.chosen:
+                entry.chosen[_chosen_for(problem, request, request.chosen, sweeps)] += request.times
         if len(entries) > MAX_PROBLEMS:
             raise InputError(
                 f"there are more than {MAX_PROBLEMS:,} different problems; split the input"
             )
     return list(entries.values())
+
+
+def _chosen_for(problem: Problem, request: Request, chosen: Chosen, sweeps: Sweeps) -> Chosen:
+    """The program's choice, with a caveat if flags made another problem. A math type only limits it."""
+    if not sweeps:
+        return chosen
+    fields = dict(request.fields)
+    if "math_type" in KINDS[request.kind].fields:
+        fields["math_type"] = problem._keywords().get("math_type", "default")
+    if KINDS[request.kind].make(**fields) == problem:
+        return chosen
+    return replace(chosen, caveat="the flags have changed the problem that the program ran")
 
 
 def _problems(request: Request, sweeps: Sweeps) -> list[Problem]:
@@ -92,8 +135,11 @@ def _variants(request: Request, sweeps: Sweeps) -> Iterator[Fields]:
     for dependent, flag in _FOLLOWS.items():
         if flag in sweeps and not request.from_flags:
             given.pop(dependent, None)
+    is_plan = request.chosen is not None and isinstance(request.chosen.choice, Engine)
     for combination in product(*sweeps.values()):
         fields = given | dict(zip(sweeps, combination, strict=True))
+        if is_plan and "math_type" not in sweeps and fields.get("dtype") != "float32":
+            fields.pop("math_type", None)  # a plan has none, and its engine's speaks only of TF32
         if "direction" in fields:
             for asked in str(fields["direction"]).split("+"):
                 yield from (fields | {"direction": each} for each in kind.directions_for(asked))

@@ -14,7 +14,7 @@ from cydnn.cli.readers.log.records import MAX_LINE
 from cydnn.cli.values import InputError
 from cydnn.cli.workload import collect
 from support import ROOT, python
-from support.logs import executions, labelled, recorded, records, shuffled
+from support.logs import changed, entries, executions, labelled, recorded, records, shuffled
 
 SMALL, STRIDED = "8x1x28x28 * 20x1x5x5", "8x20x12x12 * 50x20x3x3 padding 1 stride 2"
 STEM, GROUPED = "4x3x40x56 * 16x3x5x5 padding 2 stride 2", "4x16x20x28 * 32x8x1x7 padding 0x3 groups 2"
@@ -34,18 +34,20 @@ EXPECTED = {
     },
     "kinds": {
         "forward 2x8x4x6x10 * 16x4x1x3x3 padding 0x1x1 groups 2 bfloat16 NHWC tensor_op": 1,
-        "forward 2x8x9x9 * 16x8x3x3 padding 1 float16 NHWC": 1,
+        "forward 2x8x9x9 * 16x8x3x3 padding 1 float16 NHWC with bias, relu": 1,
         "forward 2x8x9x9 * 16x8x3x3 int8x4 NCHW_VECT_C": 1,
         "forward 2x32x9x9 * 32x32x3x3 int8x32 NCHW_VECT_C": 1,
-        "forward 2x4x7x7 * 6x4x3x3 float32 NCHW": 1,
+        "forward 2x4x7x7 * 6x4x3x3 float32 NCHW fma": 1,
         "forward 2x4x8x8 * 6x2x3x3 groups 2 float32 NCHW": 1,
     },
     "pytorch_kinds": {
-        "forward 2x8x10x12 * 16x8x3x3 padding 1 float16 NHWC": 2,
+        "forward 2x8x10x12 * 16x8x3x3 padding 1 float16 NHWC with bias, relu": 1,
+        "forward 2x8x10x12 * 16x8x3x3 padding 1 float16 NHWC with residual, bias, relu": 1,
+        "batch norm forward 2x4x5x5 float32 NCHW": 1,
         "forward 2x4x5x6x7 * 8x4x3x3x3 padding 1 dilation 1x2x1 bfloat16 NCHW": 1,
-        "forward 2x4x1x30 * 8x4x1x5 float32 NCHW": 1,
-        "backward_data 2x4x12x12 * 8x4x3x3 stride 2 float32 NCHW": 1,
-        "forward 2x32x6x6 * 32x32x1x1 float32 NCHW": 1,
+        "forward 2x4x1x30 * 8x4x1x5 float32 NCHW fma": 1,
+        "backward_data 2x4x12x12 * 8x4x3x3 stride 2 float32 NCHW fma": 1,
+        "forward 2x32x6x6 * 32x32x1x1 float32 NCHW fma": 1,
         "training lstm 10->20 batch 3 steps 7 float32": 1,
     },
     "rnn": {
@@ -53,23 +55,32 @@ EXPECTED = {
         "forward gru 24->32 bias none batch 70 steps 3 float16 tensor_op": 1,
     },
     "find": {"forward 2x4x8x8 * 8x4x3x3 float32 NCHW": 1},
-    "threads": {f"forward {n}x4x8x8 * 8x4x3x3 float32 NCHW": 6 for n in (1, 2, 3, 4)},
+    "threads": {f"forward {n}x4x8x8 * 8x4x3x3 float32 NCHW{' fma' * (n % 2)}": 6 for n in (1, 2, 3, 4)},
+    "transformer": {
+        "forward 8x32x64x64 * 256x32x4x4 stride 4 float32 NCHW fma": 1,
+        "attention forward batch 8 heads 4 length 256 size 64 bfloat16": 1,
+        "attention backward batch 8 heads 4 length 256 size 64 bfloat16": 1,
+        "backward_filter 8x32x64x64 * 256x32x4x4 stride 4 float32 NCHW fma": 1,
+    },
     "cudnn8": {
-        "forward 2x4x8x8 * 6x4x3x3 padding 1 float32 NCHW": 3,
+        "forward 2x4x8x8 * 6x4x3x3 padding 1 float32 NCHW": 2,
+        "forward 2x4x8x8 * 6x4x3x3 padding 1 float32 NCHW fma": 1,
         "backward_data 2x4x8x8 * 6x4x3x3 padding 1 float32 NCHW": 1,
         "backward_filter 2x4x8x8 * 6x4x3x3 padding 1 float32 NCHW": 1,
         "training lstm 8->16 2 layers batch 3 steps 5 float32": 2,
         "forward lstm 8->16 2 layers batch 3 steps 5 float32": 1,
     },
 }
-NOTES = {"kinds": ["fused"], "pytorch_kinds": ["fused"], "rnn": ["in length"], "cudnn8": ["fused"]}
+NOTES = {
+    "kinds": ["cudnnConvolutionBackwardBias", "TF32"],
+    "pytorch_kinds": ["TF32"],
+    "rnn": ["in length"],
+    "threads": ["TF32"],
+    "transformer": ["TF32", "neither packed BHSD nor BSHD"],
+    "cudnn8": ["fused", "TF32"],
+}
 LEGACY, BACKEND = executions("legacy"), executions("pytorch")
 seeded = settings(derandomize=True, deadline=None, database=None, max_examples=120)
-
-
-def entries(data):
-    warnings = []
-    return collect(log.requests(io.BytesIO(data), warnings.append), {}), warnings
 
 
 def read(data):
@@ -79,15 +90,8 @@ def read(data):
         for entry in collect(log.requests(io.BytesIO(data), warnings.append), {}):
             counts[str(entry.problem)] += entry.count
     except InputError as error:
-        assert "no convolution or RNN" in str(error)
+        assert "no convolution or other call" in str(error)
     return counts, warnings
-
-
-def changed(record, *pairs):
-    for old, new in pairs:
-        assert old.encode() in record
-        record = record.replace(old.encode(), new.encode())
-    return record
 
 
 def lines(record):
@@ -334,7 +338,14 @@ class TestMixedLines:
     @given(st.integers(0), st.integers(2, 3), st.sampled_from([1, 5, 40]))
     def test_no_mixture_gives_a_call_that_was_not_made(self, seed, threads, run):
         random = Random(seed)
-        pool = [*records("legacy"), *records("pytorch"), *records("kinds"), *LEGACY * 8, *BACKEND * 8]
+        pool = [
+            *records("legacy"),
+            *executions("pytorch_kinds")[:2],
+            *records("pytorch"),
+            *records("kinds"),
+            *LEGACY * 8,
+            *BACKEND * 8,
+        ]
         logs = [b"".join(random.choices(pool, k=3)) for _ in range(threads)]
         rests = [iter(lines(data)) for data in logs]
         runs = [list(iter(lambda rest=rest: b"".join(islice(rest, run)), b"")) for rest in rests]

@@ -1,9 +1,12 @@
 """Real cuDNN logs, cut down to the records that matter, and ways to take them apart."""
 
 import gzip
+import io
 import re
 from functools import cache
 
+from cydnn.cli.readers import log
+from cydnn.cli.workload import collect
 from support import ROOT
 
 
@@ -26,9 +29,23 @@ def executions(name):
     return [record for record in records(name, ran) if b"i!     handle" in record]
 
 
-def labelled(log, label):
+def changed(record, *pairs):
+    """The record with each text, which it must have, replaced by another."""
+    for old, new in pairs:
+        assert old.encode() in record
+        record = record.replace(old.encode(), new.encode())
+    return record
+
+
+def entries(data, **sweeps):
+    """A log's problems, and its warnings."""
+    warnings = []
+    return collect(log.requests(io.BytesIO(data), warnings.append), sweeps), warnings
+
+
+def labelled(data, label):
     """The lines of a log, each with a label in front."""
-    return [label + line for line in log.splitlines(keepends=True)]
+    return [label + line for line in data.splitlines(keepends=True)]
 
 
 def shuffled(sources, random):

@@ -5,6 +5,7 @@ cuDNN logs a call before it looks at the handle. So a call on a NULL handle give
 """
 
 import ctypes
+import json
 import os
 import re
 import resource
@@ -99,6 +100,55 @@ def log_graphs(names):
         os.write(1, f"<pack>{len(uids)}</{name}>\n".encode())
 
 
+def log_attention(settings):
+    """The descriptors of cydnn's own pattern for each problem, whose keywords are given as JSON."""
+    from cydnn.tuning.attention.staging import Staging
+
+    for text in settings:
+        os.write(1, f"<{text}>\n".encode())
+        keywords = json.loads(text)
+        ordered = keywords.pop("ordered", False)
+        problem = cydnn.AttentionProblem.of(**keywords)
+        Staging(problem, True, None, ordered).graph.built()
+        os.write(1, f"<pack>0</{text}>\n".encode())
+
+
+def log_single_attention(names):
+    """The backend's single operation, with a causal mask in its subgraph, and with dropout."""
+    from cydnn._backend import tensors
+    from cydnn._backend.attributes import make
+    from cydnn.cli.replay.prelude import descriptor
+    from cydnn.runtime.layouts import Layout
+
+    def tensor(uid, shape=(1, 1, 1, 1), dtype="float32", **flags):
+        return tensors.tensor(Layout.packed(dtype, shape), uid, 16, **flags)
+
+    x, y = (tensor(uid, (2, 4, 128, 128), is_virtual=True) for uid in (50, 51))
+    hidden, test = tensor(52, is_by_value=True), capi.CUDNN_POINTWISE_CMP_GE
+    mask = make("OPERATION_DIAGONAL_BAND_MASK", xdesc=x, ydesc=y, bdesc=hidden, comparison_mode=test)
+    parts = {f"{name}DESC": tensor(n, (2, 4, 128, 64), "float16") for n, name in enumerate("QKVO")}
+    parts |= {"SCALEDESC": tensor(4, is_by_value=True), "SUBGRAPH": make("OPERATIONGRAPH", ops=[mask])}
+    parts |= {
+        "DROPOUT_SEED_DESC": tensor(5, dtype="int64"),
+        "DROPOUT_OFFSET_DESC": tensor(6, dtype="int64"),
+    }
+    given = [(name, capi.CUDNN_TYPE_BACKEND_DESCRIPTOR, part) for name, part in parts.items()]
+    given += [
+        ("SUBGRAPH_INPUT_UID", capi.CUDNN_TYPE_INT64, 51),
+        ("SUBGRAPH_OUTPUT_UID", capi.CUDNN_TYPE_INT64, 52),
+    ]
+    given.append(("DROPOUT_PROBABILITY", capi.CUDNN_TYPE_FLOAT, 0.25))
+    os.write(1, f"<{names[0]}>\n".encode())
+    descriptor(
+        capi.CUDNN_BACKEND_OPERATION_SDPA_FWD_DESCRIPTOR,
+        *(
+            (getattr(capi, f"CUDNN_ATTR_OPERATION_SDPA_FWD_{name}"), c_type, [x])
+            for name, c_type, x in given
+        ),
+    )
+    os.write(1, f"<pack>0</{names[0]}>\n".encode())
+
+
 def with_an_execution(log):
     """The log of a graph's descriptors, and a record that runs its operations."""
     finalised = (
@@ -116,12 +166,12 @@ def with_an_execution(log):
 
 
 def real_logs(what, names):
-    """By name, the logs of "calls" of functions, or of the descriptors of "graphs"."""
+    """By name, the logs of "calls" of functions, or of the descriptors of "graphs" or "attention"."""
     result = python(
         "-m", "support.replays", what, *names, CUDNN_LOGLEVEL_DBG="3", CUDNN_LOGDEST_DBG="stdout"
     )
     assert result.returncode == 0, result.stderr
-    return {name: re.search(f"(?s)<{name}>(.*)</{name}>", result.stdout)[1] for name in names}
+    return {name: result.stdout.partition(f"<{name}>")[2].partition(f"</{name}>")[0] for name in names}
 
 
 def calls_made(script, **replaced):
@@ -148,4 +198,9 @@ def calls_made(script, **replaced):
 
 if __name__ == "__main__":
     sys.path.append(str(ROOT / "include"))
-    {"calls": log_plausible_calls, "graphs": log_graphs}[sys.argv[1]](sys.argv[2:])
+    {
+        "calls": log_plausible_calls,
+        "graphs": log_graphs,
+        "attention": log_attention,
+        "sdpa": log_single_attention,
+    }[sys.argv[1]](sys.argv[2:])

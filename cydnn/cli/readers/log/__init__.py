@@ -3,27 +3,36 @@
 from __future__ import annotations
 
 import re
-from collections import Counter
 from collections.abc import Callable, Iterator
-from typing import IO, NamedTuple
+from dataclasses import replace
+from typing import TYPE_CHECKING, NamedTuple
 
-from cydnn.cli.readers.log import calls, overlaps
+from cydnn.cli.readers.log import calls, executed, norms, overlaps
 from cydnn.cli.readers.log.calls import Call
-from cydnn.cli.readers.log.entries import DAMAGED
+from cydnn.cli.readers.log.entries import DAMAGED, record_lines
 from cydnn.cli.readers.log.records import CALLER, CLOSING, FUNCTION, OPENING, spans
-from cydnn.cli.readers.log.trials import FINDS, Searches
-from cydnn.cli.values import InputError, Warn
-from cydnn.cli.workload import Request
+from cydnn.cli.readers.log.trials import FINDS, Autotuning, Searches, Tally
+from cydnn.cli.values import InputError, Value, Warn
+from cydnn.cli.workload import MAX_PROBLEMS, Request
+
+if TYPE_CHECKING:
+    from _typeshed import SupportsRead
 
 _SIGN = re.compile(rb"[IWE]! CuDNN \(v\d|i! +\w+: (?:type|location)=|i! Process=\d")
-_EXECUTIONS = {name.encode(): name for name in calls.EXECUTIONS}
-_LINE = re.compile(calls.LINE)
+_EXECUTIONS = {name.encode(): name for name in executed.FUNCTIONS}
 _WATCHED = {*_EXECUTIONS, *FINDS, b"cudnnSetStream"}
 _DESCRIPTOR = re.compile(rb"Desc: type=(?:cudnnConvolution|cudnnRNN|CUDNN_BACKEND_CONV)")
 _ADDRESS = re.compile(rb"=0x[0-9a-f]+")
+_VERSION = re.compile(rb"\(v(\d{1,9})")
+# A call's record, and not that of its status.
+_CALLED = re.compile(rb"I! CuDNN \(v[\d ]*+\) function (\w+)\(\) called:(?!\s*+[^\n!]*+! +status: )")
 _MEMORY = 8 << 20
 # An execution is held back while this many follow, in case an error's record takes it back.
 _HELD = 1024
+
+
+class NoProblem(InputError):
+    """A log has no call that can be benchmarked."""
 
 
 def recognises(head: bytes) -> bool:
@@ -60,24 +69,51 @@ class _Reader:
     def __init__(self) -> None:
         # Apart, since labels that hold the time make each record's text a new one.
         self._texts, self._lines = _Memory(), _Memory()
+        self._math_types: dict[str, Value] = {}  # of the float32 plans, by their subjects
 
-    def lines(self, function: str, lines: tuple[str, ...]) -> list[Call | str]:
+    def _filtered(self, function: str, lines: tuple[str, ...]) -> list[Call | str]:
         return self._lines.get(function + "\n".join(lines), lambda: calls.read_record(function, lines))
 
-    def record(self, function: str, text: bytes) -> list[Call | str]:
+    def record(self, function: str, version: int, text: bytes) -> list[Call | str]:
+        if function in executed.LEFT_OUT:
+            return [executed.LEFT_OUT[function]]
         before, time, after = text.rpartition(b"! Time: ")
-        key = _ADDRESS.sub(b"=0x", before + time + after[after.find(b"\n") + 1 :])
-        return self._texts.get(
-            function.encode() + key,
-            lambda: self.lines(function, tuple(_LINE.findall(text.decode("latin-1")))),
-        )
+        text = _ADDRESS.sub(b"=0x1", before + time + after[after.find(b"\n") + 1 :])
+        key = f"{function} {version}".encode() + text
+        return self._texts.get(key, lambda: self._whole(function, version, record_lines(text)))
+
+    def _whole(self, function: str, version: int, lines: tuple[str, ...]) -> list[Call | str]:
+        key = "\n".join((f"{function} {version}", *lines))
+        results = self._lines.get(key, lambda: executed.read(function, version, lines))
+        for call in results:
+            if function == calls.BACKEND and isinstance(call, Call):
+                if len(self._math_types) > MAX_PROBLEMS:
+                    self._math_types.clear()
+                self._math_types[call.subject] = call.fields.get("math_type", "default")
+        return results
 
     def overlapping(self, text: bytes) -> list[Call | str]:
-        matches = overlaps.LINE.findall(overlaps.mended(text.decode("latin-1").replace("\r", "")))
-        return self._lines.get(repr(matches), lambda: overlaps.untangle(matches, self.lines))
+        """The calls that can be told apart. Their choices cannot."""
+        names = [name.decode() for name in _CALLED.findall(text)]
+        results: list[Call | str] = [executed.LEFT_OUT[n] for n in names if n in executed.LEFT_OUT]
+        results += [overlaps.MIXED for name in names if name in norms.LEGACY]
+        if any(name in calls.EXECUTIONS for name in names):
+            mended = overlaps.mended(text.decode("latin-1").replace("\r", ""))
+            matches = overlaps.LINE.findall(mended)
+            found = self._lines.get(repr(matches), lambda: overlaps.untangle(matches, self._filtered))
+            results += map(self._with_math_type, found)
+        return results
+
+    def _with_math_type(self, call: Call | str) -> Call | str:
+        """A float32 plan whose engine is not known is taken to be as the problem's last, or exact."""
+        if isinstance(call, str) or "math_type" in call.fields or call.fields["dtype"] != "float32":
+            return call
+        math_type = self._math_types.get(call.subject, "fma")
+        remarks = (executed.NO_TF32,) if math_type == "fma" else ()
+        return replace(call, fields=call.fields | {"math_type": math_type}, remarks=remarks)
 
 
-def _executions(stream: IO[bytes]) -> Iterator[_Execution]:
+def _executions(stream: SupportsRead[bytes]) -> Iterator[_Execution]:
     """What each record ran. An error's record has a caller and no results."""
     reader, searches = _Reader(), Searches()
     for line, text in spans(stream):
@@ -96,10 +132,12 @@ def _executions(stream: IO[bytes]) -> Iterator[_Execution]:
                 yield _Execution(line, caller, [])
             elif severity in (b"E", b"W") or (len(body) < 1024 and b" status: " in body):
                 pass
+            elif function and end < 0:
+                yield _Execution(line, None, [DAMAGED])
             elif function and not (closing and searches.is_trial(*closing.groups())):
-                results = reader.record(function, body)
-                if results or end < 0:
-                    yield _Execution(line, caller, results or [DAMAGED])
+                version = _VERSION.search(header[0])
+                results = reader.record(function, int(version[1]) if version else 0, body)
+                yield _Execution(line, caller, results)
             elif closing and name == b"cudnnSetStream":
                 searches.end(closing[1])
             elif closing and not function:
@@ -109,39 +147,56 @@ def _executions(stream: IO[bytes]) -> Iterator[_Execution]:
             yield _Execution(line + text.count(b"\n", 0, end), None, [DAMAGED])
 
 
-def _batches(stream: IO[bytes]) -> Iterator[list[_Execution]]:
-    """The executions, without those that cuDNN refused."""
+def _batches(stream: SupportsRead[bytes]) -> Iterator[tuple[list[_Execution], bool]]:
+    """The executions, without those that cuDNN refused; and whether each batch is the last."""
     held: list[_Execution] = []
     for execution in _executions(stream):
         if execution.results:
             held.append(execution)
             if len(held) == 2 * _HELD:
-                yield held[:_HELD]
+                yield held[:_HELD], False
                 del held[:_HELD]
         elif execution.caller:
             for index in reversed(range(len(held))):
                 if held[index].caller == execution.caller:
                     held[index] = held[index]._replace(results=["skipped a call that cuDNN refused"])
                     break
-    yield held
+    yield held, True
 
 
-def requests(stream: IO[bytes], warn: Warn) -> Iterator[Request]:
+def _tallies(stream: SupportsRead[bytes]) -> Iterator[Tally]:
+    """The program's calls, and the warnings. Equal ones that are near each other are added up."""
+    autotuning = Autotuning()
+    for batch, is_last in _batches(stream):
+        settled: list[Tally] = []
+        for line, caller, results in batch:
+            for result in results:
+                if caller and isinstance(result, Call) and len(results) == 1:
+                    settled += autotuning.take(caller[1], line, result)
+                else:
+                    settled.append(Tally(line, result))
+        if is_last:
+            settled += autotuning.rest()
+        sums: dict[Call | str, Tally] = {}
+        for tally in sorted(settled, key=lambda tally: tally.line):
+            sums.setdefault(tally.result, replace(tally, times=0)).times += tally.times
+        yield from sums.values()
+
+
+def requests(stream: SupportsRead[bytes], warn: Warn) -> Iterator[Request]:
     """The log's executions. Each kind of warning comes once, at the end, with its count."""
-    warnings: dict[str, tuple[int, int]] = {}
+    warnings: dict[str, Tally] = {}
     found = False
-    for batch in _batches(stream):
-        lines = {result: line for line, _, results in reversed(batch) for result in results}
-        for result, times in Counter(result for *_, results in batch for result in results).items():
-            for note in (result,) if isinstance(result, str) else result.notes:
-                line, before = warnings.get(note, (lines[result], 0))
-                warnings[note] = line, before + times
-            if isinstance(result, Call):
-                found = True
-                yield Request(result.kind, result.fields, place=f"line {lines[result]}", times=times)
-    for note, (line, times) in warnings.items():
-        warn(f"line {line}: {note}" + f" ({times:,} times in all)" * (times > 1))
+    for tally in _tallies(stream):
+        call = tally.result
+        for note in (call,) if isinstance(call, str) else (*call.notes, *call.remarks):
+            warnings.setdefault(note, Tally(tally.line, note, 0)).times += tally.times
+        if isinstance(call, Call):
+            found, place = True, f"line {tally.line}"
+            yield Request(call.kind, call.fields, place=place, times=tally.times, chosen=call.chosen)
+    for note, tally in warnings.items():
+        in_all = f" ({tally.times:,} times in all)" if tally.times > 1 else ""
+        warn(f"line {tally.line}: {note}{in_all}")
     if not found:
-        raise InputError(
-            "the log has no convolution or RNN that can be read; record it with CUDNN_LOGLEVEL_DBG=3"
-        )
+        advice = "" if warnings else "; record it with CUDNN_LOGLEVEL_DBG=3"
+        raise NoProblem(f"the log has no convolution or other call that can be benchmarked{advice}")

@@ -5,6 +5,7 @@ from __future__ import annotations
 import re
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
+from functools import cached_property
 from typing import NamedTuple
 
 import numpy as np
@@ -16,6 +17,7 @@ from cydnn._calls.options import DATA_TYPE, FORMAT, MATH_TYPE, Option
 from cydnn.cli.kinds import KINDS
 from cydnn.cli.readers.log.entries import DAMAGED, INDENT, Entry, Unreadable, parse
 from cydnn.cli.values import Fields, padded
+from cydnn.cli.workload import Chosen
 from cydnn.runtime.errors import Error
 from cydnn.runtime.layouts import Ints, Layout, packed_strides
 
@@ -34,6 +36,9 @@ EXECUTIONS = (*LEGACY, BACKEND, *RNNS)
 OPERATION = "CUDNN_BACKEND_OPERATION_"
 
 MISFIT = "skipped a call whose tensors do not fit each other"
+ALONE = "a convolution is fused with other operations, and is benchmarked alone"
+OTHER_FORMAT = "x and y differ in format, and x's is used"
+OTHER_TYPE = "the tensors differ in type, and x's is used"
 
 # The fields that are read of each kind of descriptor, in the order of the log.
 FIELDS = {
@@ -53,12 +58,22 @@ LINE = rf"i!( {{5,}}+(?:(?:{_NAMES}): type=\w++; val=[^;!\n]*+;|\w+Desc:|\w++: t
 
 @dataclass(frozen=True, eq=False)
 class Call:
-    """A problem that was run, and the ways in which it only approximates the call."""
+    """A problem that was run, and the ways in which it only approximates the call.
+
+    `remarks` are the warnings that leave the program's choice comparable with the others.
+    """
 
     kind: str
     fields: Fields
     notes: tuple[str, ...]
     regular: bool = True  # its tensors are packed, and have one type and format
+    remarks: tuple[str, ...] = ()
+    chosen: Chosen | None = None
+
+    @cached_property
+    def subject(self) -> str:
+        """What is computed, whatever the choice. The math type counts as a part of the choice."""
+        return repr((self.kind, [item for item in self.fields.items() if item[0] != "math_type"]))
 
 
 class Section(dict[str, "str | Section"]):
@@ -192,15 +207,15 @@ def _convolution(call: Section, fused: bool) -> Call:
         "a tensor's strides are neither packed NCHW nor NHWC, and the nearest of the two is used": (
             not all(operand.packed for operand in stored)
         ),
-        "x and y differ in format, and x's is used": format not in y.formats and not y.virtual,
-        "the tensors differ in type, and x's is used": any(other.dtype != dtype for other in stored),
+        OTHER_FORMAT: format not in y.formats and not y.virtual,
+        OTHER_TYPE: any(other.dtype != dtype for other in stored),
     }
     notes = {
         **irregular,
         "the padding is asymmetric, and its excess is added to the input's size": before != after,
-        "a convolution is fused with other operations, and is benchmarked alone": fused,
+        ALONE: fused,
     }
-    return _checked("convolution", fields, notes, not any(irregular.values()))
+    return checked("convolution", fields, notes, not any(irregular.values()))
 
 
 def _direction(call: Section) -> str:
@@ -240,10 +255,10 @@ def _rnn(function: str, call: Section) -> Call:
         "an RNN clips its cells, and is benchmarked without": "MINMAX" in rnn.get("clipMode", ""),
         "an RNN sums in float16, and is benchmarked with float32 sums": "HALF" in rnn.line("mathPrec"),
     }
-    return _checked("rnn", fields, notes)
+    return checked("rnn", fields, notes)
 
 
-def _checked(kind: str, fields: Fields, notes: dict[str, bool], regular: bool = True) -> Call:
+def checked(kind: str, fields: Fields, notes: dict[str, bool], regular: bool = True) -> Call:
     """A program's log also holds the calls that cuDNN refused, and those must not end the reading."""
     try:
         KINDS[kind].make(**fields)

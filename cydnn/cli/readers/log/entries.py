@@ -109,6 +109,11 @@ def parse(lines: Iterable[str]) -> Entry:
     return path[0]
 
 
+def record_lines(text: bytes) -> tuple[str, ...]:
+    """The lines that `parse` takes, from a text that may have labels and other output among them."""
+    return tuple(_LINE.findall(text.decode("latin-1")))
+
+
 def parse_record(text: bytes) -> Entry:
-    """The same from a record's text, which may have labels and other output among its lines."""
-    return parse(_LINE.findall(text.decode("latin-1")))
+    """An entry that holds a call's arguments, from its record's text."""
+    return parse(record_lines(text))

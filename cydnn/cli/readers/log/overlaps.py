@@ -113,6 +113,12 @@ def untangle(matches: Sequence[tuple[str, ...]], read: Reader) -> list[Call | st
     if any(plan not in ("", "executionPlan") for *_, plan in matches) and any(s.lines for s in wanted):
         executed = any(function == BACKEND for _, function, _, _ in matches)
         return [*[MIXED] * sum(executed or not start.lines for start in wanted), *unread]
+    # Only a lone convolution has lines of a known order, and others' lines may be a part of its graph.
+    kinds = {split_line(line)[2] for line, *_ in matches if calls.OPERATION in line}
+    functions = [function for _, function, _, _ in matches]
+    if calls.FUSED in functions or (BACKEND in functions and kinds - _OPERATIONS.keys()):
+        plans = sum(plan == "executionPlan" for *_, plan in matches)
+        return [*[MIXED] * (plans + sum(not start.lines for start in wanted)), *unread]
     found: dict[str, Call] = {}
 
     def name_call(call: _Open) -> str | None:

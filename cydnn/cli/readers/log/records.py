@@ -10,9 +10,12 @@ from __future__ import annotations
 import re
 from collections import defaultdict
 from collections.abc import Iterable, Iterator
-from typing import IO
+from typing import TYPE_CHECKING
 
 from cydnn.cli.values import InputError
+
+if TYPE_CHECKING:
+    from _typeshed import SupportsRead
 
 MAX_LINE = 4 << 20
 OPENING, CLOSING = b"! CuDNN (v", b"! Process="
@@ -30,7 +33,7 @@ _CLOCK = re.compile(rb"\d[\d/T-]*[:.]\d[\d:.,]*")
 Piece = tuple[int, bytes]
 
 
-def _blocks(stream: IO[bytes]) -> Iterator[bytes]:
+def _blocks(stream: SupportsRead[bytes]) -> Iterator[bytes]:
     """Whole lines, many at a time."""
     rest, line = b"", 1
     while block := stream.read(_BLOCK):
@@ -126,7 +129,7 @@ def _settle(held: list[Piece], patient: bool) -> tuple[list[Piece], list[Piece]]
     return done, waiting
 
 
-def spans(stream: IO[bytes]) -> Iterator[Piece]:
+def spans(stream: SupportsRead[bytes]) -> Iterator[Piece]:
     """Each record, or each run of records that cannot be parted, with the number of its first line."""
     held: list[Piece] = []
     unclosed = size = 0

@@ -8,7 +8,7 @@ from dataclasses import replace
 
 import cydnn
 from cydnn.cli import kernel_names, outputs
-from cydnn.cli.results import Peer, Result
+from cydnn.cli.results import AS_LOGGED, Peer, Result
 from cydnn.cli.runner import DeviceLost, Runner
 from cydnn.cli.values import InputError
 from cydnn.tuning import planner
@@ -43,7 +43,7 @@ def add(runner: Runner, index: int, extras: list[Extra]) -> None:
 
 
 def _with_kernels(runner: Runner, problem: cydnn.Problem, result: Result) -> Result:
-    if result.kernels or runner.environment.reference_device:
+    if result.kernels or runner.environment.reference_device or AS_LOGGED in result.timed[0].notes:
         return result
     terms = planner.terms_for(
         runner.handle, runner.options.deterministic, runner.options.workspace_limit

@@ -25,6 +25,8 @@ HOST_TIME = "A legacy call's time is its host time where that is longer than its
 # The same comparison is made with what the user's program ran, and with another library.
 OWN, PEER = "Program", "PyTorch"
 MEANINGS = {OWN: "the program's own choice", **RIVALS, PEER: "PyTorch's own call"}
+# The note of a candidate that is a program's own call, made again. No plan of the problem runs it.
+AS_LOGGED = "as_logged"
 _BRIEF_DIRECTIONS = {
     "forward": "fwd",
     "backward": "bwd",

@@ -8,7 +8,7 @@ from datetime import UTC, datetime
 from functools import partial
 
 import cydnn
-from cydnn.cli import documents, flags
+from cydnn.cli import documents, flags, own_choices
 from cydnn.cli.info import cuda_text
 from cydnn.cli.kinds import KINDS
 from cydnn.cli.results import Ceilings, Environment, Result, Run
@@ -56,8 +56,10 @@ class Runner:
             if then != now:
                 raise InputError(f"{path} cannot be resumed: it has {name} {then}, and this run {now}")
         finished = earlier.finished()
-        for index, result in enumerate(self.results):
+        for index, (result, entry) in enumerate(zip(self.results, self.entries, strict=True)):
             kept = finished.pop(result.identity(), result)
+            if not own_choices.are_kept(kept, entry):  # the program has changed since
+                kept = result
             self.results[index] = replace(kept, name=result.name, count=result.count)
         if finished:
             raise InputError(
@@ -84,6 +86,8 @@ class Runner:
         )
         try:
             result = self._searched(problem, begun)
+            if entry.chosen:
+                result = own_choices.added(self.handle, entry, result, self.options)
         except (cydnn.Error, MemoryError) as error:
             result = replace(begun, failure=str(error) or "out of host memory")
         try:

@@ -62,6 +62,17 @@ def results_of(
     return results
 
 
+def rerun(handle: Handle, problem: Problem, ways: list[Way], options: Options) -> list[Candidate]:
+    """Just these ways, timed as a search would. Nothing is saved, and none becomes the kept winner."""
+    terms = planner.terms_for(handle, options.deterministic, options.workspace_limit)
+    with handle._on_private_stream() as (stream, home):
+        home.synchronize()
+        race = _Race(handle, problem, terms, stream, math.inf, options)
+        for way in ways:
+            race.enter(way._replace(family=None))
+        return (race.final() if race.timed else []) + race.refused
+
+
 def _still_builds(handle: Handle, problem: Problem, winner: Candidate, terms: Terms) -> bool:
     try:
         planner.first_that_runs(handle, problem, winner.choice, terms, lambda runner: None)

@@ -5,7 +5,7 @@ from __future__ import annotations
 import re
 from collections.abc import Sequence
 
-from cydnn.cli.results import Result, Run
+from cydnn.cli.results import AS_LOGGED, Result, Run
 from cydnn.cli.text import printable
 from cydnn.cli.workload import Entry
 from cydnn.runtime.layouts import Layout
@@ -30,7 +30,7 @@ def python(run: Run, entries: Sequence[Entry]) -> str:
 
 def _block(problem: Problem, result: Result) -> list[str]:
     layer = f"Layer {printable(result.name)!r}: " if result.name else ""
-    winner = result.timed[0]
+    winner = next(row for row in result.timed if AS_LOGGED not in row.notes)
     names = [re.sub(r"\W", "_", name) for name in problem.operands]  # a graph's have spaces
     return [
         f"# {layer}{microseconds(winner.gpu_time)} microseconds",

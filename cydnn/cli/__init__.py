@@ -10,7 +10,7 @@ import warnings
 from collections.abc import Sequence
 
 import cydnn
-from cydnn.cli import bench, compare, info, port, replay, report
+from cydnn.cli import bench, compare, info, port, profile, replay, report
 from cydnn.cli.text import printable
 
 FAILED, BAD_INPUT, INTERRUPTED = 1, 2, 130
@@ -19,6 +19,7 @@ FAILED, BAD_INPUT, INTERRUPTED = 1, 2, 130
 COMMANDS = {
     "info": info,
     "bench": bench,
+    "profile": profile,
     "report": report,
     "compare": compare,
     "port": port,

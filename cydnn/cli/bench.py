@@ -10,6 +10,7 @@ import tempfile
 import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
+from itertools import chain
 from typing import TextIO
 
 import cydnn
@@ -46,6 +47,11 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         help=f"{', '.join(suites.SUITES)}; or a CSV, a cuDNN log, an ONNX model, a Darknet .cfg, "
         f"a PyTorch trace, MIOpenDriver commands or our JSON, gzipped or not; - is standard input",
     )
+    add_options(parser)
+
+
+def add_options(parser: argparse.ArgumentParser) -> None:
+    """All but the sources."""
     flags.add_arguments(parser)
     add = parser.add_argument_group("the search").add_argument
     add("--check", action="store_true", help="compare with float64; a wrong result cannot win")
@@ -65,14 +71,19 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("--emit", choices=["python"], help="print a script that runs the winners")
 
 
-def run(arguments: argparse.Namespace) -> int:
-    """Read the problems, run them unless only a list is asked for, and write the outputs."""
+def run(
+    arguments: argparse.Namespace, more: Callable[[TextIO], Iterator[Request]] | None = None
+) -> int:
+    """Read the problems, run them unless only a list is asked for, and write the outputs.
+
+    `more` is another source. It takes the tables' stream, and is read after the flags are checked.
+    """
     screen = _check_outputs(arguments)
     given = list(flags.requests(arguments))
-    built_in = not (given or arguments.sources)
+    built_in = not (given or arguments.sources or more)
     sizes = flags.model_sizes(arguments)
     requests = [_BUILT_IN] if built_in else _requests(given, arguments.sources, sizes)
-    entries = workload.collect(requests, flags.sweeps(arguments))
+    entries = workload.collect(chain(requests, more(screen) if more else ()), flags.sweeps(arguments))
     if not entries:
         raise InputError(f"no problem was found in {', '.join(arguments.sources)}")
     if arguments.list:

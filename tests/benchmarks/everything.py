@@ -16,6 +16,7 @@ TITLES = {
     "attention": "Attention",
     "norms": "Layer, RMS and group norm",
     "search_quality": "Search",
+    "own_choices": "A program's own choices",
     "host_time": "Host time of one call",
     "ported_step": "A ported program",
     "first_call": "Checking an engine",

@@ -18,7 +18,15 @@ _MAX_KNOBS = 64
 
 
 class Engine(NamedTuple):
-    """An engine and its knobs as (type, value). It holds for one GPU model and cuDNN version."""
+    """One of cuDNN's engines with its settings. It holds for one GPU model and cuDNN version.
+
+    Parameters
+    ----------
+    number
+        The engine's global index in cuDNN.
+    knobs
+        Its settings, as pairs of a knob's type and its value.
+    """
 
     number: int
     knobs: tuple[tuple[int, int], ...] = ()
@@ -49,14 +57,32 @@ class Engine(NamedTuple):
 
 
 class Knob(NamedTuple):
-    """A setting of an engine, and the values that it may be given."""
+    """A setting of an engine, and the values that it may be given.
+
+    Parameters
+    ----------
+    type
+        Which setting it is, as a `CUDNN_KNOB_TYPE_` constant.
+    values
+        The range of ints that cuDNN lists for it.
+    """
 
     type: c.cudnnBackendKnobType_t
     values: range
 
 
 class EngineInfo(NamedTuple):
-    """An engine's number, its numerical and behaviour notes, and its knobs."""
+    """What an engine says of itself.
+
+    Parameters
+    ----------
+    number
+        The engine's global index in cuDNN, which `Engine` takes.
+    notes
+        Its numerical and behaviour notes, as words such as "tensor_core".
+    knobs
+        A `Knob` for each of its settings.
+    """
 
     number: int
     notes: tuple[str, ...]

@@ -35,6 +35,19 @@ class Tensor:
 
     `+ - * / ** @` and `< <= > >=` make new tensors, with NumPy's broadcasting. A result has the
     type and format of its first operand of full size, until `set` changes them.
+
+    Parameters
+    ----------
+    shape
+        The size of each axis. There is at least one axis, and no size is 0.
+    dtype
+        The type of the elements.
+    format
+        "NCHW" for row-major order, which is the default, or "NHWC" for channels last.
+    strides
+        The step along each axis, in elements. Give these or a format, and not both.
+    name
+        A label for messages and for the tensor's `repr`.
     """
 
     __array_ufunc__ = None  # NumPy's scalars then leave the operators to us
@@ -67,7 +80,13 @@ class Tensor:
     def like(
         cls, source: Array | TensorDescriptor | FilterDescriptor, name: str | None = None
     ) -> Tensor:
-        """An input laid out as any library's array, or as a tensor or filter descriptor."""
+        """An input with the type, shape and strides of something that exists.
+
+        Parameters
+        ----------
+        source
+            Any library's array, a `TensorDescriptor` or a `FilterDescriptor`.
+        """
         with named("Tensor.like"):
             layout = getattr(getattr(source, "contents", None), "layout", None) or locate(source)[1]
         return cls(layout.shape, layout.dtype, strides=layout.strides, name=name)
@@ -80,7 +99,10 @@ class Tensor:
         strides: IntsLike | None = None,
         name: str | None = None,
     ) -> Self:
-        """Change how it is stored. A result that is given a type is rounded to it, stored or not."""
+        """Change how it is stored. A result that is given a type is rounded to it, stored or not.
+
+        It takes the parameters of the class, keeps what is not given, and returns the tensor.
+        """
         layout = self.layout
         if dtype is not None:
             layout = layout._replace(dtype=as_dtype(dtype))
@@ -196,7 +218,15 @@ def apply(operation: Operation, *inputs: Tensor | float | None) -> list[Any]:
 
 
 def constant(value: float, dtype: DTypeLike) -> Tensor:
-    """A number of a given type. One that is written as it is has the type of the graph's sums."""
+    """A number of a given type. One that is written as it is has the type of the graph's sums.
+
+    Parameters
+    ----------
+    value
+        The number, which is fixed in the graph.
+    dtype
+        Its type.
+    """
     tensor = Tensor(1, dtype)
     is_whole = tensor.dtype.kind in "iu"
     tensor._value = as_element(value, tensor.dtype).item() if is_whole else as_number(value, "constant")
@@ -222,10 +252,17 @@ def tensor_of(value: object, what: str) -> Tensor:
 
 
 def pointwise(mode: str | cudnnPointwiseMode_t, *operands: Tensor | float, **settings: float) -> Tensor:
-    """An operation on each element, of tensors that broadcast. All but one may be numbers.
+    """An operation on each element.
 
-    `mode` is a name in `POINTWISE_MODES`, or its constant. `cydnn.reference.pointwise` has each
-    formula with its operands and settings.
+    Parameters
+    ----------
+    mode
+        A name in `POINTWISE_MODES`, or its C constant. `cydnn.reference.pointwise` has each formula
+        with its operands and settings.
+    *operands
+        Tensors that broadcast. All but one may be numbers.
+    **settings
+        The numbers that the mode's formula takes, such as `slope` for "relu".
     """
     word = POINTWISE.word(POINTWISE.member(mode))
     if any(isinstance(x, bool) for x in operands):
@@ -243,5 +280,11 @@ def pointwise(mode: str | cudnnPointwiseMode_t, *operands: Tensor | float, **set
 
 
 def matmul(a: Tensor, b: Tensor) -> Tensor:
-    """The products of (..., M, K) and (..., K, N), whose leading axes broadcast. It is row-major."""
+    """The matrix products (..., M, N), in row-major order.
+
+    Parameters
+    ----------
+    a, b
+        Tensors (..., M, K) and (..., K, N), whose leading axes broadcast.
+    """
     return apply(Matmul(), tensor_of(a, "matmul: a"), tensor_of(b, "matmul: b"))[0]

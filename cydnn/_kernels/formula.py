@@ -57,8 +57,18 @@ class Formula(FormulaCall, Generic[Anything]):
 
     A call broadcasts its arrays, and takes `out`, `dtype` and `handle`. Reductions run over its `axis`,
     by default all. A result that depends on the arrays only through reductions loses those axes, unless
-    `keepdims`. Real results have the type of the argument `follows` if given, else the arrays' widest,
-    leaving out those that serve only as conditions.
+    `keepdims`.
+
+    Parameters
+    ----------
+    function
+        The Python function. Its parameters must be plain ones, and none may be named `out`, `dtype`,
+        `handle`, `axis` or `keepdims`.
+    name
+        The name that errors give. By default it is the function's.
+    follows
+        The position of the argument whose type the real results have. By default they have the widest
+        type of the arrays, leaving out those that serve only as conditions.
     """
 
     _casts_first = False  # whether `dtype` converts the first argument, as well as the results

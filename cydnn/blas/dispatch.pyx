@@ -193,19 +193,25 @@ def matmul(a: Array, b: Array, *, alpha: float = 1.0, beta: float = 0.0, out: Ou
            fast_accumulation: bool = False) -> Out:
     """alpha * (a @ b) + beta * out, for a (..., m, k) and b (..., k, n), as in `numpy.matmul`.
 
-    Batch axes broadcast, and a vector stands for a row on the left and a column on the right. Rows
-    or columns that are contiguous are used in place; other strides are copied. The factors are
-    float16, bfloat16, float32, float64, fp8 or int8, and no sum is in a half type. With `tf32`, float32
-    inputs may be rounded to 10 bits, for the tensor cores.
-
     In full, it is activation(alpha * scale_a * scale_b * (a @ b) + beta * out + bias).
 
-    - `scale_a`, `scale_b`: numbers, or float32 arrays that broadcast to (..., m, 1) and (..., 1, n).
-    - `bias`: n elements of the result's type.
-    - `activation`: "relu", "gelu", "gelu_tanh" or "silu".
-    - `dtype`: the result's. Half types may give float32. fp8 gives bfloat16, float16 or float32, and
-      int8 those or int32.
-    - `fast_accumulation`: leave a whole sum of fp8 to the tensor cores, which keep fewer bits of it.
+    Parameters
+    ----------
+    a, b
+        The factors, in float16, bfloat16, float32, float64, fp8 or int8. No sum is in a half type.
+        Batch axes broadcast, and a vector stands for a row on the left and a column on the right. Rows
+        or columns that are contiguous are used in place; other strides are copied.
+    scale_a, scale_b
+        Numbers, or float32 arrays that broadcast to (..., m, 1) and (..., 1, n).
+    bias
+        An array of n elements in the result's type, which is added to each row.
+    activation
+        "relu", "gelu", "gelu_tanh" or "silu". By default there is none.
+    dtype
+        The result's type, by default that of `out`, or else that of the factors. Half types may give
+        float32. fp8 gives bfloat16, float16 or float32, and int8 gives those or int32.
+    fast_accumulation
+        Whether a whole sum of fp8 is left to the tensor cores, which keep fewer bits of it.
     """
     if not (scale_a is None and scale_b is None and bias is None and activation is None
             and dtype is None and fast_accumulation is False):

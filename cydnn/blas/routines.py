@@ -159,7 +159,14 @@ def outer(
     out: Out | None = None,
     handle: Handle | None = None,
 ) -> Out:
-    """alpha * x[i] * y[j] + beta * out[i, j], for two vectors."""
+    """alpha * x[i] * y[j] + beta * out[i, j], for two vectors.
+
+    Parameters
+    ----------
+    x, y
+        Vectors of m and n elements, in one type: float16, bfloat16, float32 or float64. The result is
+        (m, n).
+    """
     handle, left, right, given = _read("outer", handle, out, beta, x=x, y=y)
     with named("outer"):
         gemm.check_types(gemm.FLOATS, x=left, y=right, out=given)
@@ -179,7 +186,16 @@ def gram(
     tf32: bool = False,
     handle: Handle | None = None,
 ) -> Out:
-    """alpha * a' a + beta * out, whole, for each matrix of `a`. With `rows`, it is a a'."""
+    """alpha * (aᵀ @ a) + beta * out, for each matrix of `a`. Both triangles are written.
+
+    Parameters
+    ----------
+    a
+        Matrices (..., m, n) in float16, bfloat16, float32 or float64. The result is (..., n, n).
+    rows
+        Whether to multiply the rows and not the columns. The product is then a @ aᵀ, which is
+        (..., m, m).
+    """
     handle, layout, given = _read("gram", handle, out, beta, a=a)
     if len(layout.shape) < 2:
         raise ArgumentError(f"gram: a must have at least two axes, not the shape {layout.shape}")
@@ -262,12 +278,24 @@ def add(
     out: Out | None = None,
     handle: Handle | None = None,
 ) -> Out:
-    """alpha * a + beta * b, broadcast, in float32 or float64. `out` may be `a` or `b`."""
+    """alpha * a + beta * b.
+
+    Parameters
+    ----------
+    a, b
+        Arrays that broadcast, both float32 or both float64. `out` may be either of them.
+    """
     return _sum("add", handle, out, alpha, beta, a=a, b=b)
 
 
 def scale(x: Array, alpha: float, *, out: Out | None = None, handle: Handle | None = None) -> Out:
-    """alpha * x, in float32 or float64. `out` may be `x`."""
+    """alpha * x.
+
+    Parameters
+    ----------
+    x
+        An array of any shape, in float32 or float64. `out` may be `x`.
+    """
     return _sum("scale", handle, out, alpha, 0.0, x=x)
 
 
@@ -305,15 +333,33 @@ def _reduce(
 
 
 def dot(x: Array, y: Array, *, out: Out | None = None, handle: Handle | None = None) -> Out:
-    """The sum of x * y over all axes, as an array with none. float32 or float64, and one shape."""
+    """The sum of x * y over all axes, as an array with no axes.
+
+    Parameters
+    ----------
+    x, y
+        Arrays of one shape, both float32 or both float64.
+    """
     return _reduce("dot", "dot", handle, out, x=x, y=y)
 
 
 def asum(x: Array, *, out: Out | None = None, handle: Handle | None = None) -> Out:
-    """The sum of |x| over all axes, as an array with none. float32 or float64."""
+    """The sum of abs(x) over all axes, as an array with no axes.
+
+    Parameters
+    ----------
+    x
+        An array of any shape, in float32 or float64.
+    """
     return _reduce("asum", "asum", handle, out, x=x)
 
 
 def norm(x: Array, *, out: Out | None = None, handle: Handle | None = None) -> Out:
-    """The root of the sum of x^2 over all axes, as an array with none. float32 or float64."""
+    """The root of the sum of x ** 2 over all axes, as an array with no axes.
+
+    Parameters
+    ----------
+    x
+        An array of any shape, in float32 or float64.
+    """
     return _reduce("norm", "nrm2", handle, out, x=x)

@@ -38,8 +38,17 @@ _HEURISTICS = Option(
 class OperationGraph:
     """All that computes `outputs` from `inputs`. Its plans take their arrays in that order.
 
-    It is a snapshot: later changes to the tensors do not reach it. `math_type` is by default that of
-    its convolution, and "fma" keeps float32 off TF32.
+    It is a snapshot: later changes to the tensors do not reach it.
+
+    Parameters
+    ----------
+    inputs
+        The tensor or tensors whose arrays the caller supplies.
+    outputs
+        The tensor or tensors that are stored. Those in between never reach memory.
+    math_type
+        "default", "tensor_op", "allow_conversion" or "fma", as in `ConvolutionDescriptor`. "fma" keeps
+        float32 off TF32. By default it is that of the graph's convolution.
     """
 
     def __init__(
@@ -60,21 +69,41 @@ class OperationGraph:
         choice: Choice | Candidate | int | None = None,
         **terms: Unpack[PlanOptions],
     ) -> Plan:
-        """A plan for an `Engine`; or else the searched winner, or the heuristics' first that builds.
+        """A `Plan` that runs the graph. If no engine takes it, the error gives each one's reason.
 
-        The terms are `deterministic` and `workspace_limit`. If no engine takes the graph, the error
-        gives each one's reason.
+        Parameters
+        ----------
+        choice
+            An `Engine`, or a row of a search. By default it is the winner of a search, or else the
+            first of the heuristics' engines that builds.
+        deterministic
+            Whether to use only engines that give the same bits on every run.
+        workspace_limit
+            The most bytes of workspace that the plan may need. The handle's own limit holds too.
         """
         return self.problem.plan(handle, choice, **terms)
 
     def search(self, handle: Handle, **options: Unpack[SearchOptions]) -> SearchResults:
-        """Time the engines that the heuristics list. The options are those of `cydnn.search`."""
+        """Time the engines that the heuristics list, and return their `SearchResults`.
+
+        Parameters
+        ----------
+        **options
+            These are the keywords of `cydnn.search`.
+        """
         return self.problem.search(handle, **options)
 
     def heuristics(
         self, handle: Handle, mode: Literal["A", "B", "fallback"] | t.cudnnBackendHeurMode_t = "A"
     ) -> list[Engine]:
-        """The engines with their knobs that mode "A", "B" or "fallback" proposes, best first."""
+        """The engines with their knobs that cuDNN proposes, best first.
+
+        Parameters
+        ----------
+        mode
+            "A" for the quick heuristics, "B" for slower ones that may choose better, or "fallback" for
+            engines that are general and not tuned for speed.
+        """
         found = self._lowered(handle).suggestions([_HEURISTICS.member(mode)])
         return [configuration.engine for configuration in found]
 
@@ -89,12 +118,24 @@ class OperationGraph:
     def empty_outputs(
         self, *, device: DeviceLike | None = None, stream: StreamLike | None = None
     ) -> list[DeviceArray]:
-        """An uninitialised array for each output."""
+        """An uninitialised array for each output.
+
+        Parameters
+        ----------
+        device, stream
+            Where the arrays are made, as in `cydnn.empty`.
+        """
         layouts = self.problem.layouts[-self.problem.outputs :]
         return [allocate_layout(layout, device, stream) for layout in layouts]
 
     def evaluate(self, *inputs: ArrayLike) -> list[np.ndarray[Any, Any]]:
-        """The outputs in float64, from NumPy arrays, by `cydnn.reference`."""
+        """The outputs in float64, from NumPy arrays, by `cydnn.reference`.
+
+        Parameters
+        ----------
+        *inputs
+            A NumPy array for each of the graph's inputs, in their order.
+        """
         return self.problem.evaluate(*inputs)
 
     def _lowered(self, handle: Handle) -> LoweredGraph:

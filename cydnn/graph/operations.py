@@ -58,9 +58,14 @@ def _settings(conv: ConvolutionDescriptor | None, like: Tensor, settings: Settin
 def convolution(
     x: Tensor, w: Tensor, conv: ConvolutionDescriptor | None = None, **settings: Unpack[Settings]
 ) -> Tensor:
-    """y (N, K, spatial) from x (N, C, spatial) and w (K, C / groups, window).
+    """The convolution y (N, K, spatial) of images with filters.
 
-    Give a `ConvolutionDescriptor`, or its keywords, such as `padding` and `stride`.
+    Parameters
+    ----------
+    x
+        The images (N, C, spatial).
+    w
+        The filters (K, C / groups, window).
     """
     x, w = tensor_of(x, "convolution: x"), tensor_of(w, "convolution: w")
     contents = _settings(conv, x, settings)
@@ -75,7 +80,17 @@ def convolution_backward_data(
     conv: ConvolutionDescriptor | None = None,
     **settings: Unpack[Settings],
 ) -> Tensor:
-    """The gradient of sum(convolution(x, w) * dy) by x."""
+    """The gradient of sum(convolution(x, w) * dy) by x.
+
+    Parameters
+    ----------
+    w
+        The filters (K, C / groups, window).
+    dy
+        The gradient by y, as (N, K, spatial).
+    x_shape
+        The shape (N, C, spatial) of x, and so of the result.
+    """
     w, dy = (tensor_of(x, "convolution_backward_data") for x in (w, dy))
     operation = backend.Convolve("backward_data", _settings(conv, dy, settings), as_shape(x_shape))
     return _result(operation, w, dy)
@@ -88,26 +103,58 @@ def convolution_backward_filter(
     conv: ConvolutionDescriptor | None = None,
     **settings: Unpack[Settings],
 ) -> Tensor:
-    """The gradient of sum(convolution(x, w) * dy) by w."""
+    """The gradient of sum(convolution(x, w) * dy) by w.
+
+    Parameters
+    ----------
+    x
+        The images (N, C, spatial).
+    dy
+        The gradient by y, as (N, K, spatial).
+    w_shape
+        The shape (K, C / groups, window) of w, and so of the result.
+    """
     x, dy = (tensor_of(a, "convolution_backward_filter") for a in (x, dy))
     operation = backend.Convolve("backward_filter", _settings(conv, x, settings), as_shape(w_shape))
     return _result(operation, x, dy)
 
 
 def relu(x: Tensor, **settings: float) -> Tensor:
-    """max(x, 0). `lower_clip` and `upper_clip` move its ends, and `slope` makes it leaky."""
+    """max(x, 0).
+
+    Parameters
+    ----------
+    **settings
+        `lower_clip` and `upper_clip` move its ends, and `slope` makes it leaky.
+    """
     return pointwise("relu", x, **settings)
 
 
 def where(condition: Tensor, a: Tensor | float, b: Tensor | float) -> Tensor:
-    """a where the condition holds, and else b."""
+    """a where the condition holds, and else b.
+
+    Parameters
+    ----------
+    condition
+        A tensor of truth values, such as `x > 0` gives.
+    a, b
+        Tensors that broadcast with it, or numbers.
+    """
     return pointwise("binary_select", a, b, condition)
 
 
 def reduce(op: ReduceOp | t.cudnnReduceTensorOp_t, x: Tensor, axis: IntsLike | None = None) -> Tensor:
-    """`op`, as in `ReduceTensorDescriptor`, over one axis, several, or all. They stay, with size 1.
+    """A reduction of x. The reduced axes stay, with a size of 1.
 
     The result is float32, unless x is float64.
+
+    Parameters
+    ----------
+    op
+        "add", "avg", "mul", "mul_no_zeros", "norm1", "norm2", "min", "max" or "amax", as in
+        `ReduceTensorDescriptor`.
+    axis
+        The axis or axes to reduce over. By default it is all of them.
     """
     rank = len(tensor_of(x, "reduce: x").shape)
     axes = {_axis("reduce", x, a) for a in (range(rank) if axis is None else as_ints(axis, "axis"))}
@@ -115,7 +162,13 @@ def reduce(op: ReduceOp | t.cudnnReduceTensorOp_t, x: Tensor, axis: IntsLike | N
 
 
 def softmax(x: Tensor, axis: int = -1) -> Tensor:
-    """exp(x) over its sum along an axis. cuDNN takes it between two products, as attention."""
+    """exp(x) over its sum along an axis. cuDNN takes it between two products, as attention.
+
+    Parameters
+    ----------
+    axis
+        The one axis that the sum runs along.
+    """
     return _result(Softmax(_axis("softmax", x, axis)), x)
 
 
@@ -128,9 +181,18 @@ def attention(
     causal: bool = False,
     scale: float | None = None,
 ) -> Tensor:
-    """softmax(scale q kᵀ + bias) v, for (B, H, L, E), (B, H, S, E) and (B, H, S, V).
+    """softmax(scale q kᵀ + bias) v, which is (B, H, L, V).
 
-    With `causal`, query i sees the keys up to i. `scale` is 1 / sqrt(E) unless given.
+    Parameters
+    ----------
+    q, k, v
+        The queries (B, H, L, E), the keys (B, H, S, E) and the values (B, H, S, V).
+    bias
+        A tensor that broadcasts to the scores (B, H, L, S).
+    causal
+        Whether query i sees only the keys up to i.
+    scale
+        The factor of the scores, by default 1 / sqrt(E).
     """
     if {len(tensor_of(x, "attention").shape) for x in (q, k, v)} != {4}:
         raise ArgumentError(f"attention: {q.shape}, {k.shape} and {v.shape} must all have 4 axes")
@@ -144,17 +206,35 @@ def attention(
 
 
 def index(x: Tensor, axis: int) -> Tensor:
-    """The int32 index along an axis of each element of x, whose values play no part."""
+    """The int32 index along an axis of each element of x, whose values play no part.
+
+    Parameters
+    ----------
+    axis
+        The axis whose positions are counted, from 0.
+    """
     return _result(backend.Index(_axis("index", x, axis) - len(x.shape)), x)
 
 
 def reshape(x: Tensor, shape: IntsLike) -> Tensor:
-    """The elements of a row-major tensor, in their order, under another shape."""
+    """The elements of a row-major tensor, in their order, under another shape.
+
+    Parameters
+    ----------
+    shape
+        The new sizes, whose product is the number of elements. Each must be given, so -1 is refused.
+    """
     return _result(backend.Reshape(as_shape(shape)), tensor_of(x, "reshape: x"))
 
 
 def transpose(x: Tensor, axes: IntsLike) -> Tensor:
-    """The same memory with its axes in another order."""
+    """The same memory with its axes in another order.
+
+    Parameters
+    ----------
+    axes
+        For each axis of the result, the axis of x that it is.
+    """
     order = tuple(_axis("transpose", x, axis) for axis in as_ints(axes, "axes"))
     if sorted(order) != list(range(len(tensor_of(x, "transpose: x").shape))):
         raise ArgumentError(f"transpose: {axes} must name each axis of {x.shape} once")
@@ -172,9 +252,20 @@ def resample(
     padding: IntsLike = 0,
     stride: IntsLike | None = None,
 ) -> Tensor:
-    """The "max", "average" or "average_exclude_padding" of each window of x (N, C, spatial).
+    """Pooling: one value for each window of x (N, C, spatial).
 
-    The stride is the window unless given.
+    Each setting of the window is one int, or one for each spatial axis.
+
+    Parameters
+    ----------
+    mode
+        "max", "average", which counts the padding as zeros, or "average_exclude_padding".
+    window
+        The window's size.
+    padding
+        The cells added on both sides.
+    stride
+        The step from one window to the next. By default it is `window`.
     """
     axes = max(len(tensor_of(x, "resample: x").shape) - 2, 0)
     given = {"window": window, "padding": padding, "stride": window if stride is None else stride}
@@ -184,7 +275,15 @@ def resample(
 
 
 class Normalized(NamedTuple):
-    """A normalisation's result, and the statistics that its backward pass takes. RMS has no mean."""
+    """A normalisation's result, and the statistics that its backward pass takes. RMS has no mean.
+
+    Parameters
+    ----------
+    y
+        The result, in the shape of x.
+    mean, inverse_deviation
+        The mean and 1 / sqrt(variance + epsilon), with a size of 1 on the averaged axes.
+    """
 
     y: Tensor
     mean: Tensor | None
@@ -192,7 +291,13 @@ class Normalized(NamedTuple):
 
 
 class NormalizationGradients(NamedTuple):
-    """The gradients of sum(y * dy)."""
+    """The gradients of sum(y * dy).
+
+    Parameters
+    ----------
+    dx, dscale, dbias
+        The gradients by x, by the scale and by the bias, each in the shape of that tensor.
+    """
 
     dx: Tensor
     dscale: Tensor
@@ -204,9 +309,18 @@ def normalization(
 ) -> Normalized:
     """y = scale * (x - mean) / sqrt(variance + epsilon) + bias, by x's own statistics.
 
-    "layer" and "rms" average over the last axes, for which the scale has x's sizes; its others are
-    1. "instance" averages over space and "batch" over the images too, with a scale of (1, C, 1, ...).
-    "rms" takes the mean to be 0, and needs no bias.
+    Parameters
+    ----------
+    mode
+        "layer" and "rms" average over the last axes, and "rms" takes the mean to be 0. "instance"
+        averages over space, and "batch" over the images too.
+    scale
+        For "layer" and "rms" it has x's sizes on the averaged axes, and 1 on the others. For "instance"
+        and "batch" it is (1, C, 1, ...).
+    bias
+        A tensor in the shape of `scale`. Only "rms" may go without one.
+    epsilon
+        A small number that keeps the root away from 0.
     """
     tensors = _tensors("normalization", x=x, scale=scale, bias=bias)
     operation = backend.Normalize(backend.NORM.word(backend.NORM.member(mode)))
@@ -216,7 +330,17 @@ def normalization(
 def normalization_backward(
     mode: NormMode, dy: Tensor, x: Tensor, scale: Tensor, mean: Tensor | None, inverse_deviation: Tensor
 ) -> NormalizationGradients:
-    """The gradients of `normalization`, from the statistics that it gave."""
+    """The gradients of `normalization`, from the statistics that it gave.
+
+    Parameters
+    ----------
+    mode, x, scale
+        These are as in the forward pass.
+    dy
+        The gradient by y, in the shape of x.
+    mean, inverse_deviation
+        The statistics of the forward pass. For "rms" the mean is None.
+    """
     tensors = _tensors(
         "normalization_backward", dy=dy, x=x, scale=scale, mean=mean, inverse=inverse_deviation
     )

@@ -1,7 +1,35 @@
 """The kernels that a network needs around cuDNN, under NumPy's and PyTorch's names.
 
-Inputs are any library's arrays on the device, with any strides, and results are `DeviceArray`s. The
-functions take `out=`, and `handle=`, by default the thread's own, which follows the arrays' stream.
+Inputs are any library's arrays on the device, with any strides. The elementwise functions, and most
+activations and losses, are `Formula` objects. They take `out`, `dtype` and `handle` although their
+signatures do not show them.
+
+Where their own text does not say otherwise, the names here share these parameters:
+
+x, input
+    The array that the function works on. A formula calls it x under either name.
+a, b
+    The two operands of an elementwise function. They broadcast, and either may be a number.
+grad_output
+    The gradient by the forward function's result, in that result's shape. For a loss it may be a
+    number, such as 1.0.
+output
+    The result that the forward function gave.
+axis
+    The axis or axes to reduce over, where a negative one counts from the last. None stands for all.
+dtype
+    The result's type. By default it follows from the inputs.
+out
+    The array that receives the result, and is returned. It may overlap an input. By default it is a new
+    `DeviceArray`. Where a function returns several arrays, it receives the first.
+handle
+    The `Handle` on whose stream the work runs. By default it is the thread's own, which follows the
+    arrays' stream.
+**options
+    The keywords `dtype`, `out` and `handle`, and `keepdims=True` to keep the reduced axes in the
+    result, with a size of 1.
+reduction
+    How a loss combines its terms: "mean", "sum", or "none" to return each of them.
 """
 
 from cydnn._kernels.formula import Formula

@@ -40,19 +40,37 @@ def relu_backward(grad_output: Symbol, output: Symbol) -> Symbol:
 
 @follows_first
 def leaky_relu(input: Symbol, negative_slope: Value = 0.01) -> Symbol:
-    """x if x > 0, else negative_slope * x."""
+    """x if x > 0, else negative_slope * x.
+
+    Parameters
+    ----------
+    negative_slope
+        The slope where x is not positive. It may be an array that broadcasts.
+    """
     return where(input > 0, input, negative_slope * input)
 
 
 @follows_first
 def leaky_relu_backward(grad_output: Symbol, input: Symbol, negative_slope: Value = 0.01) -> Symbol:
-    """The gradient of `leaky_relu`."""
+    """The gradient of `leaky_relu`.
+
+    Parameters
+    ----------
+    negative_slope
+        The slope where x is not positive. It may be an array that broadcasts.
+    """
     return where(input > 0, grad_output, negative_slope * grad_output)
 
 
 @Formula
 def elu(input: Symbol, alpha: Value = 1.0) -> Symbol:
-    """x if x > 0, else alpha * (exp(x) - 1)."""
+    """x if x > 0, else alpha * (exp(x) - 1).
+
+    Parameters
+    ----------
+    alpha
+        The result tends to -alpha as x falls.
+    """
     return where(input > 0, input, alpha * expm1(input))
 
 
@@ -61,7 +79,11 @@ def elu(input: Symbol, alpha: Value = 1.0) -> Symbol:
 def elu_backward(grad_output: Symbol, output: Symbol, alpha: Value = 1.0) -> Symbol:
     """The gradient of `elu`, from its output.
 
-    `alpha` must not be negative, or the output would not tell the sign of the input.
+    Parameters
+    ----------
+    alpha
+        That of the forward pass. It must not be negative, or the output would not tell the sign of the
+        input.
     """
     return where(output <= 0, grad_output * (output + alpha), grad_output)
 
@@ -110,26 +132,51 @@ def _gelu_gate(x: Symbol, approximate: str) -> tuple[Symbol, Symbol]:
 
 @Formula
 def gelu(input: Symbol, approximate: str = "none") -> Symbol:
-    """x * (1 + erf(x / sqrt(2))) / 2, or with approximate="tanh", BERT's form of it."""
+    """x * (1 + erf(x / sqrt(2))) / 2.
+
+    Parameters
+    ----------
+    approximate
+        "none" for that formula, or "tanh" for BERT's form of it, x * (1 + tanh(sqrt(2 / pi) *
+        (x + 0.044715 * x ** 3))) / 2.
+    """
     return input * _gelu_gate(input, approximate)[0]
 
 
 @Formula
 def gelu_backward(grad_output: Symbol, input: Symbol, approximate: str = "none") -> Symbol:
-    """The gradient of `gelu`."""
+    """The gradient of `gelu`.
+
+    Parameters
+    ----------
+    approximate
+        "none" or "tanh", as in the forward pass.
+    """
     gate, slope = _gelu_gate(input, approximate)
     return grad_output * (gate + input * slope)
 
 
 @Formula
 def softplus(input: Symbol, beta: Value = 1.0) -> Symbol:
-    """log(1 + exp(beta * x)) / beta, without overflow."""
+    """log(1 + exp(beta * x)) / beta, without overflow.
+
+    Parameters
+    ----------
+    beta
+        The sharpness of the bend. The larger it is, the nearer the function is to `relu`.
+    """
     return (maximum(beta * input, 0) + log1p(exp(-abs(beta * input)))) / beta
 
 
 @Formula
 def softplus_backward(grad_output: Symbol, input: Symbol, beta: Value = 1.0) -> Symbol:
-    """The gradient of `softplus`."""
+    """The gradient of `softplus`.
+
+    Parameters
+    ----------
+    beta
+        The sharpness of the bend. The larger it is, the nearer the function is to `relu`.
+    """
     return grad_output * sigmoid(beta * input)
 
 
@@ -148,7 +195,7 @@ def mish_backward(grad_output: Symbol, input: Symbol) -> Symbol:
 
 @Formula
 def softsign(input: Symbol) -> Symbol:
-    """x / (1 + |x|)."""
+    """x / (1 + abs(x))."""
     return input / (1 + abs(input))
 
 
@@ -240,7 +287,15 @@ _prelu = Formula(lambda input, weight: leaky_relu(input, weight), name="prelu", 
 
 
 def prelu(input: Array, weight: Array, *, out: Out | None = None, handle: Handle | None = None) -> Out:
-    """`leaky_relu` of (N, C, ...), with one slope in `weight` for each channel, or one for all."""
+    """`leaky_relu` with slopes that are learnt.
+
+    Parameters
+    ----------
+    input
+        The array (N, C, ...).
+    weight
+        The slopes where x is not positive: (C,) for one in each channel, or a single one for all.
+    """
     return _prelu(input, _slopes("prelu", input, weight)[0], out=out, handle=handle)
 
 
@@ -258,7 +313,13 @@ def prelu_backward(
     out: Out | None = None,
     handle: Handle | None = None,
 ) -> tuple[Out, DeviceArray]:
-    """The gradients of `prelu` by its input and its weight."""
+    """The gradients of `prelu` by its input and its weight.
+
+    Parameters
+    ----------
+    input, weight
+        The arrays that `prelu` was given.
+    """
     slopes, axes = _slopes("prelu_backward", input, weight)
     handle, x, w = begin("prelu_backward", handle, input=input, weight=weight)
     outs = like(handle, x) if out is None else out, like(handle, w).reshaped(slopes.shape)

@@ -29,7 +29,7 @@ def _binary(name: str, doc: str, swapped: str = "") -> Formula[Symbol]:
     return Formula(function, name=name)
 
 
-abs = _unary("abs", "|x|.")
+abs = _unary("abs", "The absolute value.")
 negative = _unary("negative", "-x.")
 sign = _unary("sign", "1, -1 or 0; and NaN for NaN, as in NumPy.")
 sqrt = _unary("sqrt", "The square root.")
@@ -70,7 +70,7 @@ remainder = _binary("remainder", "a % b, with the sign of b.")
 fmod = _binary("fmod", "The remainder with the sign of a.")
 pow = _binary("pow", "a ** b, as a float.")
 atan2 = _binary("atan2", "The angle of the point (b, a).")
-copysign = _binary("copysign", "|a| with the sign of b.")
+copysign = _binary("copysign", "abs(a) with the sign of b.")
 minimum = _binary("minimum", "The smaller; NaN if either is.")
 maximum = _binary("maximum", "The larger; NaN if either is.")
 equal = _binary("equal", "a == b.")
@@ -86,13 +86,25 @@ logical_xor = _binary("logical_xor", "Whether just one is 0.")
 
 @Formula
 def add(a: Symbol, b: Symbol, alpha: Symbol | None = None) -> Symbol:
-    """a + b, or a + alpha * b."""
+    """a + b, or a + alpha * b.
+
+    Parameters
+    ----------
+    alpha
+        A number or an array that scales b. By default b is not scaled.
+    """
     return lift(a) + (b if alpha is None else alpha * b)
 
 
 @Formula
 def subtract(a: Symbol, b: Symbol, alpha: Symbol | None = None) -> Symbol:
-    """a - b, or a - alpha * b."""
+    """a - b, or a - alpha * b.
+
+    Parameters
+    ----------
+    alpha
+        A number or an array that scales b. By default b is not scaled.
+    """
     return lift(a) - (b if alpha is None else alpha * b)
 
 
@@ -110,13 +122,25 @@ def reciprocal(x: Symbol) -> Symbol:
 
 @Formula
 def where(condition: Symbol, a: Symbol, b: Symbol) -> Symbol:
-    """a where the condition is not 0, and else b."""
+    """a where the condition is not 0, and else b.
+
+    Parameters
+    ----------
+    condition
+        An array of any type, which broadcasts with a and b.
+    """
     return apply("where", condition, a, b)
 
 
 @Formula
 def clip(x: Symbol, min: Symbol | None = None, max: Symbol | None = None) -> Symbol:
-    """x, raised to `min` and then lowered to `max`."""
+    """x, raised to `min` and then lowered to `max`.
+
+    Parameters
+    ----------
+    min, max
+        The bounds, as numbers or as arrays that broadcast. None leaves that side open.
+    """
     x = x if min is None else maximum(x, min)
     return x if max is None else minimum(x, max)
 
@@ -125,21 +149,39 @@ def clip(x: Symbol, min: Symbol | None = None, max: Symbol | None = None) -> Sym
 def clip_backward(
     grad_output: Symbol, input: Symbol, min: Symbol | None = None, max: Symbol | None = None
 ) -> Symbol:
-    """The gradient of `clip` by x. At the ends themselves the slope is 1."""
+    """The gradient of `clip` by x. At the ends themselves the slope is 1.
+
+    Parameters
+    ----------
+    min, max
+        The bounds that `clip` was given.
+    """
     low, high = -math.inf if min is None else min, math.inf if max is None else max
     return where((low <= input) & (input <= high), grad_output, 0)
 
 
 @Formula
 def lerp(a: Symbol, b: Symbol, weight: Symbol) -> Symbol:
-    """a + weight * (b - a)."""
+    """a + weight * (b - a).
+
+    Parameters
+    ----------
+    weight
+        A number or an array that broadcasts. 0 gives a, and 1 gives b.
+    """
     return where(builtins.abs(weight) < 0.5, a + weight * (b - a), b - (b - a) * (1 - weight))
 
 
 @not_negative("rtol", "atol")
 @Formula
 def isclose(a: Symbol, b: Symbol, rtol: Value = 1e-5, atol: Value = 1e-8) -> Symbol:
-    """Whether |a - b| <= atol + rtol * |b|. An infinity is close only to itself."""
+    """Whether abs(a - b) <= atol + rtol * abs(b). An infinity is close only to itself.
+
+    Parameters
+    ----------
+    rtol, atol
+        The relative and the absolute tolerance. Neither may be negative.
+    """
     return (a == b) | (isfinite(b) & (abs(a - b) <= atol + rtol * abs(b)))
 
 
@@ -147,7 +189,15 @@ def isclose(a: Symbol, b: Symbol, rtol: Value = 1e-5, atol: Value = 1e-8) -> Sym
 def nan_to_num(
     x: Symbol, nan: Value = 0.0, posinf: Symbol | None = None, neginf: Symbol | None = None
 ) -> Symbol:
-    """x with `nan` for NaN. Infinities are replaced if `posinf` and `neginf` are given."""
+    """x with other values in place of NaN and, if asked, of infinities.
+
+    Parameters
+    ----------
+    nan
+        The value that replaces NaN.
+    posinf, neginf
+        The values that replace positive and negative infinity. By default the infinities stay.
+    """
     if lift(x).kind != REAL:
         return x
     result = where(isnan(x), nan, x)

@@ -107,7 +107,15 @@ _EMBEDDING_BACKWARD = Indexed("embedding_backward", wraps=False, adds=True)
 def take(
     x: Array, indices: Array, axis: int = 0, *, out: Out | None = None, handle: Handle | None = None
 ) -> Out:
-    """The entries of x along an axis at `indices`, whose axes take that axis's place."""
+    """The entries of x along an axis at `indices`, whose axes take that axis's place.
+
+    Parameters
+    ----------
+    indices
+        An array of ints, of any shape. A negative one counts from the end.
+    axis
+        The one axis of x that is indexed.
+    """
     return _take("take", _TAKE, x, indices, axis, out, handle)
 
 
@@ -123,6 +131,15 @@ def index_add(
     """x with `source` added at `indices` along an axis: from zeros, the gradient of `take`.
 
     Repeated indices add up, in an order that may differ from run to run. `out` may be x.
+
+    Parameters
+    ----------
+    axis
+        The one axis of x that is indexed.
+    indices
+        An array of ints, of any shape. A negative one counts from the end.
+    source
+        The values to add, in the shape that `take(x, indices, axis)` has.
     """
     arrays = {"x": x, "indices": indices, "source": source, "out_": out}
     with calling("index_add", handle, **arrays) as (handle, start, index, added, _):
@@ -133,7 +150,15 @@ def index_add(
 def embedding(
     input: Array, weight: Array, *, out: Out | None = None, handle: Handle | None = None
 ) -> Out:
-    """The rows of `weight` at the indices in `input`, none of which may be negative."""
+    """The rows of a table, looked up by their numbers.
+
+    Parameters
+    ----------
+    input
+        An array of ints of any shape, each from 0 to the number of rows less one.
+    weight
+        The table (rows, E). The result has the shape of `input`, and then E.
+    """
     return _take("embedding", _EMBEDDING, weight, input, 0, out, handle)
 
 
@@ -146,7 +171,17 @@ def embedding_backward(
     out: Out | None = None,
     handle: Handle | None = None,
 ) -> Out:
-    """The gradient of `embedding` by its weight, in which the row `padding_idx` stays 0."""
+    """The gradient of `embedding` by its weight, as (num_embeddings, E).
+
+    Parameters
+    ----------
+    input
+        The indices that `embedding` was given.
+    num_embeddings
+        The number of rows in the table.
+    padding_idx
+        A row whose gradient stays 0. A negative one counts from the end.
+    """
     arrays = {"grad_output": grad_output, "input": input, "out_": out}
     with calling("embedding_backward", handle, **arrays) as (handle, dy, index, _):
         rows = as_int(num_embeddings, "num_embeddings")
@@ -180,7 +215,16 @@ def _broadcasts(shape: Ints, to: Ints) -> bool:
 def take_along_axis(
     x: Array, indices: Array, axis: int = -1, *, out: Out | None = None, handle: Handle | None = None
 ) -> Out:
-    """x at `indices` along an axis, and on the other axes at each index's own place, as in NumPy."""
+    """x at `indices` along an axis, and on the other axes at each index's own place, as in NumPy.
+
+    Parameters
+    ----------
+    indices
+        An array of ints with as many axes as x. Except along `axis`, it broadcasts with x. A negative
+        index counts from the end.
+    axis
+        The one axis of x that is indexed.
+    """
     with calling("take_along_axis", handle, x=x, indices=indices, out_=out) as (
         handle,
         table,
@@ -195,7 +239,20 @@ def take_along_axis(
 def put_along_axis(
     x: Array, indices: Array, values: Array | float, axis: int = -1, *, handle: Handle | None = None
 ) -> None:
-    """Write `values`, an array or a number, to where `take_along_axis` reads. Of repeats, any wins."""
+    """Write `values` into x, at the places that `take_along_axis` reads.
+
+    Parameters
+    ----------
+    x
+        The array that is changed in place.
+    indices
+        An array of ints with as many axes as x. If an index repeats, any of its values may be the one
+        that stays.
+    values
+        A number, or an array that broadcasts to those places.
+    axis
+        The one axis of x that is indexed.
+    """
     with calling("put_along_axis", handle, x=x, indices=indices) as (handle, table, index):
         if table.layout.overlaps:
             raise ArgumentError(f"the elements of x overlap: {table.layout}")
@@ -215,7 +272,17 @@ _one_hot: Formula[Symbol] = Formula(
 def one_hot(
     input: Array, num_classes: int, *, dtype: DTypeLike = "int64", handle: Handle | None = None
 ) -> DeviceArray:
-    """A new last axis that is 1 at each index of `input`, and else 0."""
+    """A new last axis that is 1 at each index of `input`, and else 0.
+
+    Parameters
+    ----------
+    input
+        An array of ints, each from 0 to `num_classes` less one.
+    num_classes
+        The size of the new axis.
+    dtype
+        The result's type.
+    """
     with calling("one_hot", handle, input=input) as (handle, index):
         check_kind("input", index, WHOLE)
         size = as_int(num_classes, "num_classes")

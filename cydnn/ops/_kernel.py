@@ -34,11 +34,20 @@ class _Loaded(NamedTuple):
 
 
 class Kernel:
-    """The `__global__` function `name` of CUDA C++ source. A template is named as in "axpy<float>".
+    """A `__global__` function of CUDA C++, which is compiled at its first launch.
 
     `kernel(grid, block, *arguments)` is C's `kernel<<<grid, block>>>(arguments)`. Each argument is
-    checked against its parameter's type, but extents are not. On the reference device,
-    `reference(*arguments)` runs instead, with NumPy arrays of the parameters' types.
+    checked against its parameter's type, but extents are not.
+
+    Parameters
+    ----------
+    source
+        The text for NVRTC. It may hold only device code, and include only CUDA's headers.
+    name
+        The function's name. A template is named with its arguments, as in "axpy<float>".
+    reference
+        A Python function that runs in the kernel's place on the reference device. It gets the launch's
+        arguments, with NumPy arrays of the parameters' types for the pointers.
     """
 
     _unit: Unit | None = None  # of a kernel from a file
@@ -64,10 +73,19 @@ class Kernel:
     ) -> Self:
         """A kernel of a `.cu` file that was written for nvcc. The file's host code is left out.
 
-        `path` and its headers are read now, and compiled at the first launch. `name` is the kernel's,
-        with its arguments if it is a template. `include` has the folders that nvcc got with `-I`.
-        `options` are NVRTC's, such as "-DGPU" or "--use_fast_math". `reference` runs in its place on
-        the reference device.
+        Parameters
+        ----------
+        path
+            The file. It and its headers are read now, and compiled at the first launch.
+        name
+            The kernel's name, with its arguments if it is a template.
+        include
+            The folders that nvcc got with `-I`.
+        options
+            NVRTC's options, such as "-DGPU" or "--use_fast_math".
+        reference
+            A Python function that runs in the kernel's place on the reference device. It gets the
+            launch's arguments, with NumPy arrays of the parameters' types for the pointers.
         """
         from cydnn.ops._cu_files import unit_of
 
@@ -127,8 +145,18 @@ class Kernel:
     ) -> None:
         """Launch it, as C's `kernel<<<grid, block, shared_memory, stream>>>(arguments)`.
 
-        A pointer takes an array, a plain address or None; a struct takes its bytes. It runs on
-        `stream`, where 0 is the default one, or on `handle`'s. With neither, it follows its arrays.
+        Parameters
+        ----------
+        grid, block
+            The number of blocks, and of threads in each: one int, or up to three for x, y and z.
+        *arguments
+            The kernel's own. A pointer takes an array, a plain address or None; a struct takes its
+            bytes.
+        shared_memory
+            The bytes of dynamic shared memory for each block.
+        handle, stream
+            It runs on `stream`, where 0 is the default one, or on the stream of `handle`. With neither,
+            it follows its arrays.
         """
         entries.launch(self, grid, block, arguments, shared_memory, handle, stream)
 

@@ -77,7 +77,14 @@ def layer_norm(
 ) -> Out:
     """(x - mean) / sqrt(variance + eps) * weight + bias, by the statistics over one axis or several.
 
-    The variance is the biased one. `weight` and `bias` have the sizes of those axes, in x's order.
+    Parameters
+    ----------
+    weight, bias
+        Arrays with the sizes of the axes in `axis`, in x's order. Either may be left out.
+    axis
+        The axis or axes that the mean and the biased variance cover. None stands for all.
+    eps
+        A small number that keeps the root away from 0.
     """
     with calling("layer_norm", handle, input=input, weight_=weight, bias_=bias) as (handle, x, w, b):
         check_numbers(0, eps=eps)
@@ -98,7 +105,13 @@ def layer_norm_backward(
     out: Out | None = None,
     handle: Handle | None = None,
 ) -> tuple[Out, DeviceArray | None, DeviceArray | None]:
-    """The gradients of `layer_norm` by its input, weight and bias. With no weight, two are None."""
+    """The gradients of `layer_norm` by its input, weight and bias. With no weight, two are None.
+
+    Parameters
+    ----------
+    input, weight, axis, eps
+        These are as in the forward pass.
+    """
     arrays = {"input": input, "grad_output": grad_output, "weight_": weight}
     with calling("layer_norm_backward", handle, **arrays) as (handle, x, dy, w):
         check_numbers(0, eps=eps)
@@ -161,9 +174,16 @@ def lstm_cell(
     out: tuple[Array | None, Array | None] | None = None,
     handle: Handle | None = None,
 ) -> tuple[DeviceArray, DeviceArray]:
-    """(hy, cy) of one LSTM step: cy = f * cx + i * g, and hy = o * tanh(cy). `out` is a pair.
+    """(hy, cy) of one LSTM step: cy = f * cx + i * g, and hy = o * tanh(cy).
 
-    `gates` (..., 4 H) has the sums for i, f, g and o in that order, before their sigmoid, or g's tanh.
+    Parameters
+    ----------
+    gates
+        The sums (..., 4 H) for i, f, g and o in that order, before their sigmoid, or g's tanh.
+    cx
+        The cell state (..., H) of the step before.
+    out
+        A pair of arrays for hy and cy. A new array is made in place of a None.
     """
     with calling("lstm_cell", handle, gates=gates, cx=cx) as (handle, sums, state):
         return _lstm_cell(*_quarters(sums, state), state, out=out, handle=handle)
@@ -178,7 +198,15 @@ def lstm_cell_backward(
     out: Out | None = None,
     handle: Handle | None = None,
 ) -> tuple[Out, DeviceArray]:
-    """The gradients of `lstm_cell` by `gates`, which `out` takes, and by cx. A given one may be 0.0."""
+    """The gradients of `lstm_cell` by `gates`, which `out` takes, and by `cx`.
+
+    Parameters
+    ----------
+    grad_hy, grad_cy
+        The gradients by hy and cy, each (..., H). Pass 0.0 for a result that was not used.
+    gates, cx
+        The arrays that `lstm_cell` was given.
+    """
     with calling("lstm_cell_backward", handle, gates=gates, cx=cx) as (handle, sums, state):
         given = _quarters(sums, state)
         for name, gradient in ("grad_hy", grad_hy), ("grad_cy", grad_cy):
@@ -200,7 +228,7 @@ def binarize(x: Symbol) -> Symbol: ...
 @overload
 def binarize(x: Array, axis: IntsLike | None = None, **options: Unpack[Options[Out]]) -> Out: ...
 def binarize(x: Any, axis: IntsLike | None = None, **options: Any) -> Any:
-    """The mean of |x| over `axis` where x > 0, and else minus that, as in XNOR networks.
+    """The mean of abs(x) over `axis` where x > 0, and else minus that, as in XNOR networks.
 
     It takes `dtype`, `out` and `handle`.
     """

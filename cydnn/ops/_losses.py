@@ -71,7 +71,15 @@ def _side(d: Symbol) -> Symbol:
 def mse_loss(
     input: Symbol, target: Symbol, weight: Symbol | None = None, reduction: Reduction = "mean"
 ) -> Symbol:
-    """weight * (input - target) ** 2. The mean is over the number of elements."""
+    """weight * (input - target) ** 2. The mean is over the number of elements.
+
+    Parameters
+    ----------
+    target
+        The wanted values, which broadcast with `input`.
+    weight
+        A factor for each term, which broadcasts too. By default it is 1.
+    """
     return _total((input - target) ** 2, weight, reduction)
 
 
@@ -83,7 +91,13 @@ def mse_loss_backward(
     weight: Symbol | None = None,
     reduction: Reduction = "mean",
 ) -> Symbol:
-    """The gradient of `mse_loss`."""
+    """The gradient of `mse_loss`.
+
+    Parameters
+    ----------
+    input, target, weight
+        These are as in the forward pass.
+    """
     return _share(2 * (input - target), grad_output, weight, reduction)
 
 
@@ -91,7 +105,15 @@ def mse_loss_backward(
 def l1_loss(
     input: Symbol, target: Symbol, weight: Symbol | None = None, reduction: Reduction = "mean"
 ) -> Symbol:
-    """weight * |input - target|. The mean is over the number of elements."""
+    """weight * abs(input - target). The mean is over the number of elements.
+
+    Parameters
+    ----------
+    target
+        The wanted values, which broadcast with `input`.
+    weight
+        A factor for each term, which broadcasts too. By default it is 1.
+    """
     return _total(abs(input - target), weight, reduction)
 
 
@@ -103,7 +125,13 @@ def l1_loss_backward(
     weight: Symbol | None = None,
     reduction: Reduction = "mean",
 ) -> Symbol:
-    """The gradient of `l1_loss`."""
+    """The gradient of `l1_loss`.
+
+    Parameters
+    ----------
+    input, target, weight
+        These are as in the forward pass.
+    """
     return _share(_side(input - target), grad_output, weight, reduction)
 
 
@@ -112,7 +140,15 @@ def l1_loss_backward(
 def smooth_l1_loss(
     input: Symbol, target: Symbol, beta: Value = 1.0, reduction: Reduction = "mean"
 ) -> Symbol:
-    """With d = |input - target|: d ** 2 / (2 * beta) if d < beta, else d - beta / 2."""
+    """With d = abs(input - target): d ** 2 / (2 * beta) if d < beta, else d - beta / 2.
+
+    Parameters
+    ----------
+    target
+        The wanted values, which broadcast with `input`.
+    beta
+        The distance at which the loss turns from quadratic to linear. With 0 it is `l1_loss`.
+    """
     d = abs(input - target)
     return _total(where(d < beta, d * d / (2 * beta), d - beta / 2), None, reduction)
 
@@ -122,7 +158,13 @@ def smooth_l1_loss(
 def smooth_l1_loss_backward(
     grad_output: Symbol, input: Symbol, target: Symbol, beta: Value = 1.0, reduction: Reduction = "mean"
 ) -> Symbol:
-    """The gradient of `smooth_l1_loss`."""
+    """The gradient of `smooth_l1_loss`.
+
+    Parameters
+    ----------
+    input, target, beta
+        These are as in the forward pass.
+    """
     d = input - target
     return _share(where(beta > 0, clip(d / beta, -1, 1), _side(d)), grad_output, None, reduction)
 
@@ -131,7 +173,17 @@ def smooth_l1_loss_backward(
 def binary_cross_entropy_with_logits(
     input: Symbol, target: Symbol, weight: Symbol | None = None, reduction: Reduction = "mean"
 ) -> Symbol:
-    """-weight * (target * log(p) + (1 - target) * log(1 - p)), where p = sigmoid(input)."""
+    """-weight * (target * log(p) + (1 - target) * log(1 - p)), where p = sigmoid(input).
+
+    Parameters
+    ----------
+    input
+        The scores before the sigmoid.
+    target
+        The wanted probabilities, from 0 to 1, which broadcast with `input`.
+    weight
+        A factor for each term, which broadcasts too. By default it is 1.
+    """
     return _total((1 - target) * input + softplus(-input), weight, reduction)
 
 
@@ -143,7 +195,13 @@ def binary_cross_entropy_with_logits_backward(
     weight: Symbol | None = None,
     reduction: Reduction = "mean",
 ) -> Symbol:
-    """The gradient of `binary_cross_entropy_with_logits`."""
+    """The gradient of `binary_cross_entropy_with_logits`.
+
+    Parameters
+    ----------
+    input, target, weight
+        These are as in the forward pass.
+    """
     return _share(sigmoid(input) - target, grad_output, weight, reduction)
 
 
@@ -341,10 +399,20 @@ def cross_entropy(
     out: Out | None = None,
     handle: Handle | None = None,
 ) -> Out:
-    """-log(softmax(input)[target]) over the classes of (N, C, ...) or (C,), times their `weight`.
+    """-log(softmax(input)[target]) over the classes, times their `weight`.
 
-    `target` has a label for each row, and the mean is over the weights of those that are not
-    `ignore_index`. Or it has probabilities in the input's shape, and the mean is over the rows.
+    Parameters
+    ----------
+    input
+        The scores before the softmax, as (N, C, ...) or (C,).
+    target
+        An int label for each row, in the shape of `input` without C. The mean is then over the weights
+        of the labels that count. Or it has probabilities in the shape of `input`, and the mean is over
+        the rows.
+    weight
+        A factor for each class, as (C,). By default all are 1.
+    ignore_index
+        A label that adds nothing to the loss or to its gradient.
     """
     return _class_loss("cross_entropy", input, target, weight, ignore_index, reduction, out, handle)
 
@@ -360,7 +428,13 @@ def cross_entropy_backward(
     out: Out | None = None,
     handle: Handle | None = None,
 ) -> Out:
-    """The gradient of `cross_entropy`."""
+    """The gradient of `cross_entropy`.
+
+    Parameters
+    ----------
+    input, target, weight, ignore_index
+        These are as in the forward pass.
+    """
     operands = grad_output, input, target, weight, ignore_index
     return _class_gradient("cross_entropy_backward", *operands, reduction, out, handle)
 
@@ -375,7 +449,19 @@ def nll_loss(
     out: Out | None = None,
     handle: Handle | None = None,
 ) -> Out:
-    """`cross_entropy` of labels, for an input that is already the logarithm of a softmax."""
+    """`cross_entropy` of labels, for an input that is already the logarithm of a softmax.
+
+    Parameters
+    ----------
+    input
+        The logarithms of the probabilities, as (N, C, ...) or (C,).
+    target
+        An int label for each row, in the shape of `input` without C.
+    weight
+        A factor for each class, as (C,). By default all are 1.
+    ignore_index
+        A label that adds nothing to the loss or to its gradient.
+    """
     return _class_loss("nll_loss", input, target, weight, ignore_index, reduction, out, handle)
 
 
@@ -390,6 +476,12 @@ def nll_loss_backward(
     out: Out | None = None,
     handle: Handle | None = None,
 ) -> Out:
-    """The gradient of `nll_loss`."""
+    """The gradient of `nll_loss`.
+
+    Parameters
+    ----------
+    input, target, weight, ignore_index
+        These are as in the forward pass.
+    """
     operands = grad_output, input, target, weight, ignore_index
     return _class_gradient("nll_loss_backward", *operands, reduction, out, handle)

@@ -98,7 +98,15 @@ def local_response_norm(
 ) -> Out:
     """x / (k + alpha / size * the sum of x ** 2 over `size` neighbouring channels) ** beta.
 
-    As in PyTorch, an even window reaches one channel further back than ahead.
+    Parameters
+    ----------
+    input
+        The array (N, C, ...).
+    size
+        The number of channels in the window, from 1 to 63. As in PyTorch, an even window reaches one
+        channel further back than ahead.
+    alpha, beta, k
+        The factor, the power and the offset in the formula.
     """
     return _run("local_response_norm", {"input": input}, size, (alpha, beta, k), out, handle)
 
@@ -114,6 +122,12 @@ def local_response_norm_backward(
     out: Out | None = None,
     handle: Handle | None = None,
 ) -> Out:
-    """The gradient of `local_response_norm`."""
+    """The gradient of `local_response_norm`.
+
+    Parameters
+    ----------
+    input, size, alpha, beta, k
+        These are as in the forward pass.
+    """
     arrays = {"input": input, "grad_output": grad_output}
     return _run("local_response_norm_backward", arrays, size, (alpha, beta, k), out, handle)

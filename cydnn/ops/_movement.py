@@ -35,9 +35,19 @@ def copy(
     out: Out | None = None,
     handle: Handle | None = None,
 ) -> Out:
-    """x in another type or format ("NCHW" or "NHWC"), or broadcast into `out`.
+    """x in another type or format, or broadcast into `out`.
 
-    With `out`, x may be a number. Floats become ints by rounding toward 0.
+    Parameters
+    ----------
+    x
+        An array. With `out` it may be a number.
+    dtype
+        The copy's type, by default that of x. Floats become ints by rounding toward 0.
+    format
+        "NCHW" for row-major order, or "NHWC" for channels last. By default the axes keep their order in
+        memory.
+    out
+        The array to fill. It has a type and a format already, so give neither with it.
     """
     with named("copy"):
         if out is not None and (dtype is not None or format is not None):
@@ -73,14 +83,26 @@ def _rearranged(
 def transpose(
     x: Array, axes: IntsLike | None = None, *, out: Out | None = None, handle: Handle | None = None
 ) -> Out:
-    """A row-major copy with the axes in another order; by default reversed."""
+    """A row-major copy with the axes in another order.
+
+    Parameters
+    ----------
+    axes
+        For each axis of the result, the axis of x that it is. By default they are reversed.
+    """
     return _rearranged("transpose", x, out, handle, np.transpose, axes)
 
 
 def flip(
     x: Array, axis: IntsLike | None = None, *, out: Out | None = None, handle: Handle | None = None
 ) -> Out:
-    """A copy that is reversed along one axis, several, or by default all."""
+    """A copy with the order of its elements reversed.
+
+    Parameters
+    ----------
+    axis
+        The axis or axes to reverse along. By default it is all of them.
+    """
     return _rearranged("flip", x, out, handle, _flipped, axis)
 
 
@@ -89,7 +111,14 @@ def _flipped(ghost: HostArray, axis: int | Ints | None) -> HostArray:
 
 
 def tile(x: Array, reps: IntsLike, *, out: Out | None = None, handle: Handle | None = None) -> Out:
-    """x repeated `reps` times along each axis, as in NumPy."""
+    """x repeated along each axis, as in NumPy.
+
+    Parameters
+    ----------
+    reps
+        The number of copies along each axis. If there are fewer than x has axes, they are for the last
+        ones; if there are more, x gains axes in front.
+    """
     with calling("tile", handle, x=x, out_=out) as (handle, source, _):
         counts = as_ints(reps, "reps")
         if min(counts, default=0) < 0:
@@ -133,14 +162,30 @@ def _joined(
 def concatenate(
     arrays: Sequence[Array], axis: int = 0, *, out: Out | None = None, handle: Handle | None = None
 ) -> Out:
-    """The arrays, one after another along an axis."""
+    """The arrays, one after another along an axis.
+
+    Parameters
+    ----------
+    arrays
+        A list of arrays whose shapes differ only along `axis`. The result has their common type.
+    axis
+        The axis along which they are joined.
+    """
     return _joined("concatenate", arrays, axis, out, handle)
 
 
 def stack(
     arrays: Sequence[Array], axis: int = 0, *, out: Out | None = None, handle: Handle | None = None
 ) -> Out:
-    """Arrays of one shape, along a new axis."""
+    """Arrays of one shape, along a new axis.
+
+    Parameters
+    ----------
+    arrays
+        A list of arrays of one shape. The result has their common type.
+    axis
+        The place of the new axis in the result.
+    """
     return _joined("stack", arrays, axis, out, handle)
 
 
@@ -152,7 +197,15 @@ def pad(
     out: Out | None = None,
     handle: Handle | None = None,
 ) -> Out:
-    """x within a border of `value`: one width for all, or a pair (before, after) for each axis."""
+    """x within a border.
+
+    Parameters
+    ----------
+    pad_width
+        One width for every side, or a pair (before, after) for each axis. None may be negative.
+    value
+        The number that fills the border.
+    """
     with calling("pad", handle, x=x, out_=out) as (handle, source, _):
         rank = len(source.shape)
         pairs = list(pad_width) if np.iterable(pad_width) else [(pad_width, pad_width)] * rank
@@ -178,7 +231,17 @@ def arange(
     dtype: DTypeLike | None = None,
     handle: Handle | None = None,
 ) -> DeviceArray:
-    """start, start + step, ... up to `stop`; or with one argument, from 0. Ints give int64."""
+    """A vector of start, start + step, and so on, up to `stop`, which is left out.
+
+    Parameters
+    ----------
+    start, stop
+        The ends of the range. With one argument, the range goes from 0 to it.
+    step
+        The difference between neighbours. It may be negative, but not 0.
+    dtype
+        The result's type. By default it is int64 if all three are ints, and else float32.
+    """
     given = (0, start, step) if stop is None else (start, stop, step)
     if not all(map(is_finite, given)) or not step:
         raise ArgumentError(f"arange: it takes finite numbers and a step that is not 0: {given}")

@@ -81,7 +81,21 @@ def sgd_step(
 ) -> None:
     """With g = grad + weight_decay * param: buffer = momentum * buffer + g, and param -= lr * buffer.
 
-    With `nesterov`, param -= lr * (g + momentum * buffer).
+    Parameters
+    ----------
+    param, grad
+        The parameter, which is updated in place, and its gradient, of the same shape.
+    momentum_buffer
+        The buffer, in the shape of `param`. It starts at zero, and is updated in place. Without
+        momentum it may be left out.
+    lr
+        The learning rate. As an array with no axes, it can change between launches of a CUDA graph.
+    momentum
+        The share of the buffer that each step keeps.
+    weight_decay
+        The factor of the L2 penalty.
+    nesterov
+        Whether the step is Nesterov's: param -= lr * (g + momentum * buffer).
     """
     arrays = {"param": param, "grad": grad}
     if momentum_buffer is not None:
@@ -113,7 +127,21 @@ def adagrad_step(
     weight_decay: float = 0.0,
     handle: Handle | None = None,
 ) -> None:
-    """With g as in `sgd_step`: state_sum += g ** 2, and param -= lr * g / (sqrt(state_sum) + eps)."""
+    """state_sum += g ** 2, and then param -= lr * g / (sqrt(state_sum) + eps).
+
+    Parameters
+    ----------
+    param, grad
+        The parameter, which is updated in place, and its gradient, of the same shape.
+    state_sum
+        The sum of squares, in the shape of `param`. It starts at zero, and is updated in place.
+    lr
+        The learning rate. As an array with no axes, it can change between launches of a CUDA graph.
+    eps
+        A small number that keeps the divisor away from 0.
+    weight_decay
+        The factor of the L2 penalty: g = grad + weight_decay * param.
+    """
     arrays = {"param": param, "grad": grad, "state_sum": state_sum}
     _step(_adagrad_step, handle, arrays, lr=lr, eps=eps, weight_decay=weight_decay)
 
@@ -138,7 +166,24 @@ def rmsprop_step(
     weight_decay: float = 0.0,
     handle: Handle | None = None,
 ) -> None:
-    """`adagrad_step` with square_avg = alpha * square_avg + (1 - alpha) * g ** 2 as the sum."""
+    """`adagrad_step` with square_avg = alpha * square_avg + (1 - alpha) * g ** 2 as the sum.
+
+    Parameters
+    ----------
+    param, grad
+        The parameter, which is updated in place, and its gradient, of the same shape.
+    square_avg
+        The running mean of squares, in the shape of `param`. It starts at zero, and is updated in
+        place.
+    lr
+        The learning rate. As an array with no axes, it can change between launches of a CUDA graph.
+    alpha
+        The share of the running mean that each step keeps, which is below 1.
+    eps
+        A small number that keeps the divisor away from 0.
+    weight_decay
+        The factor of the L2 penalty: g = grad + weight_decay * param.
+    """
     arrays = {"param": param, "grad": grad, "square_avg": square_avg}
     rest = _rest(alpha, "rmsprop_step: alpha")
     _step(_rmsprop_step, handle, arrays, rest, lr=lr, eps=eps, weight_decay=weight_decay)
@@ -175,7 +220,21 @@ def adadelta_step(
 ) -> None:
     """param -= lr * d, where d = g * sqrt((acc_delta + eps) / (square_avg + eps)).
 
-    The two states are running means, by `rho`, of g ** 2 and of d ** 2.
+    Parameters
+    ----------
+    param, grad
+        The parameter, which is updated in place, and its gradient, of the same shape.
+    square_avg, acc_delta
+        The running means of g ** 2 and of d ** 2, in the shape of `param`. They start at zero, and are
+        updated in place.
+    lr
+        The learning rate. As an array with no axes, it can change between launches of a CUDA graph.
+    rho
+        The share of each running mean that a step keeps, which is below 1.
+    eps
+        A small number that keeps the divisor away from 0.
+    weight_decay
+        The factor of the L2 penalty: g = grad + weight_decay * param.
     """
     arrays = {"param": param, "grad": grad, "square_avg": square_avg, "acc_delta": acc_delta}
     rest = _rest(rho, "adadelta_step: rho")
@@ -237,9 +296,25 @@ def adam_step(
     weight_decay: float = 0.0,
     handle: Handle | None = None,
 ) -> None:
-    """param -= lr * m / (sqrt(v) + eps), at the `step`th step, counted from 1.
+    """param -= lr * m / (sqrt(v) + eps), where m and v are the two states, each over 1 - beta ** step.
 
-    The states are running means of g and g ** 2 by `betas`. m and v are each over 1 - beta ** step.
+    Parameters
+    ----------
+    param, grad
+        The parameter, which is updated in place, and its gradient, of the same shape.
+    exp_avg, exp_avg_sq
+        The running means of g and of g ** 2, in the shape of `param`. They start at zero, and are
+        updated in place.
+    step
+        The number of this step, counted from 1. Like `lr`, it may be an array with no axes.
+    lr
+        The learning rate. As an array with no axes, it can change between launches of a CUDA graph.
+    betas
+        The share of each of the two running means that a step keeps. Both are below 1.
+    eps
+        A small number that keeps the divisor away from 0.
+    weight_decay
+        The factor of the L2 penalty: g = grad + weight_decay * param.
     """
     arrays = {"param": param, "grad": grad, "exp_avg": exp_avg, "exp_avg_sq": exp_avg_sq}
     _ADAM(handle, arrays, step, betas, lr=lr, eps=eps, weight_decay=weight_decay)
@@ -258,6 +333,14 @@ def adamw_step(
     weight_decay: float = 1e-2,
     handle: Handle | None = None,
 ) -> None:
-    """`adam_step`, with param *= 1 - lr * weight_decay first in place of decay in the gradient."""
+    """`adam_step`, with param *= 1 - lr * weight_decay first in place of decay in the gradient.
+
+    Parameters
+    ----------
+    param, grad, exp_avg, exp_avg_sq, step, lr, betas, eps
+        These are as in `adam_step`.
+    weight_decay
+        The share of the parameter that a step takes away, for each unit of `lr`.
+    """
     arrays = {"param": param, "grad": grad, "exp_avg": exp_avg, "exp_avg_sq": exp_avg_sq}
     _ADAMW(handle, arrays, step, betas, lr=lr, eps=eps, weight_decay=weight_decay)

@@ -147,9 +147,25 @@ def max_pool_with_indices(
     out: Out | None = None,
     handle: Handle | None = None,
 ) -> tuple[Out, DeviceArray]:
-    """Each window's maximum in (N, C, spatial), and its row-major position in the image, as int64.
+    """Each window's maximum, and its row-major position in the image, as int64.
 
-    The stride is the window unless given. Of equal values the first is chosen; of NaNs, the last.
+    Of equal values the first is chosen; of NaNs, the last. Each setting of the window is one int, or
+    one for each spatial axis.
+
+    Parameters
+    ----------
+    input
+        The images (N, C, spatial), with 1 to 3 spatial axes.
+    kernel_size
+        The window's size.
+    stride
+        The step from one window to the next. By default it is `kernel_size`.
+    padding
+        The cells added on both sides, which are never chosen.
+    dilation
+        The step between the cells of a window.
+    ceil_mode
+        Whether a last window that overhangs the padding counts too.
     """
     with calling("max_pool_with_indices", handle, input=input, out_=out) as (handle, x, _):
         w, format = _windows(x, kernel_size, stride, padding, dilation, ceil_mode), x.format
@@ -175,7 +191,13 @@ def max_pool_backward(
 ) -> Out:
     """The gradient of max pooling by its input. It has the same bits on every run.
 
-    With the forward pass's `indices`, the input's values are not read.
+    Parameters
+    ----------
+    input, kernel_size, stride, padding, dilation, ceil_mode
+        These are as in `max_pool_with_indices`.
+    indices
+        The positions that the forward pass gave. With them the input's values are not read, and without
+        them the maxima are found again.
     """
     arrays = {"input": input, "grad_output": grad_output, "indices_": indices}
     with calling("max_pool_backward", handle, **arrays) as (handle, x, dy, chosen):
@@ -217,7 +239,15 @@ def max_unpool(
     out: Out | None = None,
     handle: Handle | None = None,
 ) -> Out:
-    """Zeros of `output_size`, which may lack N and C, with `input` at the positions in `indices`."""
+    """Images of zeros, with each value of `input` at its position.
+
+    Parameters
+    ----------
+    input, indices
+        The maxima (N, C, spatial) and their positions, as `max_pool_with_indices` gives them.
+    output_size
+        The result's spatial sizes, or its whole shape.
+    """
     with calling("max_unpool", handle, input=input, indices=indices) as (handle, x, index):
         check_shape("indices", index, x.shape)
         sizes = as_ints(output_size, "output_size", len(x.shape) - 2)
@@ -233,7 +263,13 @@ def max_unpool(
 def max_unpool_backward(
     grad_output: Array, indices: Array, *, out: Out | None = None, handle: Handle | None = None
 ) -> Out:
-    """The gradient of `max_unpool` by its input."""
+    """The gradient of `max_unpool` by its input.
+
+    Parameters
+    ----------
+    indices
+        The positions that `max_unpool` was given.
+    """
     arrays = {"grad_output": grad_output, "indices": indices}
     with calling("max_unpool_backward", handle, **arrays) as (handle, dy, index):
         operands = _images(dense(handle, dy, dy.format), index)

@@ -32,13 +32,25 @@ if TYPE_CHECKING:
 
 
 class Generator:
-    """A seed, and a count of the calls that have drawn from it. With no seed, it takes a random one."""
+    """A seed, and a count of the calls that have drawn from it.
+
+    Parameters
+    ----------
+    seed
+        An int from 0 to 2 ** 64 - 1. By default it is random.
+    """
 
     def __init__(self, seed: int | None = None) -> None:
         self.manual_seed(secrets.randbits(64) if seed is None else seed)
 
     def manual_seed(self, seed: int) -> None:
-        """Begin anew."""
+        """Begin anew, so that the next calls draw what a new generator with this seed would.
+
+        Parameters
+        ----------
+        seed
+            An int from 0 to 2 ** 64 - 1.
+        """
         self.seed, self._calls = as_int_in(seed, "seed", 0, (1 << 64) - 1), itertools.count()
 
     def __repr__(self) -> str:
@@ -52,6 +64,11 @@ def manual_seed(seed: int) -> None:
     """Seed the calls that are given no generator, dropout in `functional` among them.
 
     Each process starts from a random seed.
+
+    Parameters
+    ----------
+    seed
+        An int from 0 to 2 ** 64 - 1.
     """
     DEFAULT.manual_seed(seed)
 
@@ -121,7 +138,20 @@ def uniform(
     out: Out | None = None,
     handle: Handle | None = None,
 ) -> Out:
-    """Values from `low` to `high`, in a new array of `size` or in `out`. Rounding can give `high`."""
+    """Values that are spread evenly from `low` to `high`. Rounding can give `high`.
+
+    Parameters
+    ----------
+    low, high
+        The ends of the range, as numbers or as arrays that broadcast to the result.
+    size
+        The result's shape. Give it or `out`; with neither, it is the shape of the settings that are
+        arrays.
+    dtype
+        The result's type, by default float32 or that of `out`.
+    generator
+        The `Generator` to draw from. By default it is the one that `manual_seed` seeds.
+    """
     with named("uniform"):
         check_numbers(low=low, high=high)
         return _draw(_uniform, (low, high), size, dtype, generator, out, handle)
@@ -137,7 +167,20 @@ def normal(
     out: Out | None = None,
     handle: Handle | None = None,
 ) -> Out:
-    """Normal values with the mean `loc` and the standard deviation `scale`."""
+    """Values from a normal distribution.
+
+    Parameters
+    ----------
+    loc, scale
+        The mean and the standard deviation, as numbers or as arrays that broadcast to the result.
+    size
+        The result's shape. Give it or `out`; with neither, it is the shape of the settings that are
+        arrays.
+    dtype
+        The result's type, by default float32 or that of `out`.
+    generator
+        The `Generator` to draw from. By default it is the one that `manual_seed` seeds.
+    """
     with named("normal"):
         check_numbers(loc=loc, scale=scale)
         if isinstance(scale, numbers.Real) and float(scale) < 0:
@@ -154,7 +197,20 @@ def bernoulli(
     out: Out | None = None,
     handle: Handle | None = None,
 ) -> Out:
-    """1 with the probability `p`, and else 0."""
+    """1 with the probability `p`, and else 0.
+
+    Parameters
+    ----------
+    p
+        A number from 0 to 1, or an array of them that broadcasts to the result.
+    size
+        The result's shape. Give it or `out`; with neither, it is the shape of the settings that are
+        arrays.
+    dtype
+        The result's type, by default float32 or that of `out`.
+    generator
+        The `Generator` to draw from. By default it is the one that `manual_seed` seeds.
+    """
     with named("bernoulli"):
         if isinstance(p, numbers.Real):
             as_number(float(p), "p", 0, 1)

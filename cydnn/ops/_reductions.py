@@ -87,7 +87,7 @@ def var(x: Symbol, correction: Value = 1) -> Symbol:
 
 @_reduction
 def std(x: Symbol, correction: Value = 1) -> Symbol:
-    """The square root of `var`."""
+    """The square root of `var`. Like that, it takes `correction`, which is 1 unless given."""
     return sqrt(var(x, correction=correction))
 
 
@@ -159,14 +159,27 @@ def norm(
     x: Array, axis: IntsLike | None = None, *, ord: float = 2, **options: Unpack[Options[Out]]
 ) -> Out: ...
 def norm(x: Any, axis: IntsLike | None = None, *, ord: float = 2, **options: Any) -> Any:
-    """The vector norm with an `ord` of 1, 2 or infinity. The options are those of `sum`."""
+    """The vector norm over `axis`.
+
+    Parameters
+    ----------
+    ord
+        1 for the sum of abs(x), 2 for the root of the sum of x ** 2, or `math.inf` for the greatest
+        abs(x).
+    """
     if not isinstance(ord, numbers.Real) or float(ord) not in _NORMS:
         raise ArgumentError(f"norm: ord must be 1, 2 or math.inf, not {ord!r}")
     return _NORMS[float(ord)](x, axis=axis, **options)
 
 
 def sum_to(x: Array, shape: IntsLike, *, out: Out | None = None, handle: Handle | None = None) -> Out:
-    """The sums that have `shape`, which broadcasts to x's: the gradient of that broadcast."""
+    """The sums of x that have `shape`, which are the gradient of a broadcast.
+
+    Parameters
+    ----------
+    shape
+        The result's shape. It must broadcast to that of x.
+    """
     given, wanted = Part.of(x, "sum_to: x").shape, as_shape(shape)
     padded = (1,) * (len(given) - len(wanted)) + wanted
     if len(padded) != len(given) or [a for a, b in zip(padded, given, strict=True) if a not in (1, b)]:

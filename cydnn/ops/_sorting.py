@@ -101,7 +101,15 @@ def sort(
     out: Out | None = None,
     handle: Handle | None = None,
 ) -> tuple[Out, DeviceArray]:
-    """The values in order along an axis, and their former indices. It is stable; NaN is greatest."""
+    """The values in order along an axis, and their former indices. It is stable; NaN is greatest.
+
+    Parameters
+    ----------
+    axis
+        The one axis to sort along.
+    descending
+        Whether the greatest value comes first.
+    """
     return _first("sort", x, None, axis, as_flag(descending, "sort: descending"), out, handle)
 
 
@@ -114,7 +122,17 @@ def topk(
     out: Out | None = None,
     handle: Handle | None = None,
 ) -> tuple[Out, DeviceArray]:
-    """The first k of `sort`, from the largest or the smallest. It costs a whole sort."""
+    """The first k of `sort`, from the largest or the smallest. It costs a whole sort.
+
+    Parameters
+    ----------
+    k
+        How many values to keep, from 0 to the size of the axis.
+    axis
+        The one axis to choose along.
+    largest
+        Whether to keep the largest values, or else the smallest.
+    """
     return _first("topk", x, as_int(k, "topk: k"), axis, as_flag(largest, "topk: largest"), out, handle)
 
 
@@ -126,7 +144,15 @@ def _percentile(below: Symbol, above: Symbol, last: Symbol, weight: Symbol) -> S
 def percentile(
     x: Array, q: float, axis: int | None = None, *, out: Out | None = None, handle: Handle | None = None
 ) -> Out:
-    """The value that q percent lie below, along an axis or of all, interpolated as in NumPy."""
+    """The value that q percent lie below, interpolated as in NumPy.
+
+    Parameters
+    ----------
+    q
+        One number from 0 to 100. 50 gives the median.
+    axis
+        The one axis to reduce over. By default all elements count together.
+    """
     with calling("percentile", handle, x=x, out_=out) as (handle, given, _):
         share = as_real(q, "q", 0, 100) / 100
         if axis is None:

@@ -120,7 +120,23 @@ def im2col(
     out: Out | None = None,
     handle: Handle | None = None,
 ) -> Out:
-    """Each window of (N, C, spatial) as a column of (N, C * window, windows), as PyTorch's `unfold`."""
+    """Each window of (N, C, spatial) as a column of (N, C * window, windows), as PyTorch's `unfold`.
+
+    Each setting of the window is one int, or one for each spatial axis.
+
+    Parameters
+    ----------
+    input
+        The images (N, C, spatial), with any number of spatial axes.
+    kernel_size
+        The window's size.
+    dilation
+        The step between the cells of a window.
+    padding
+        The zeros added on both sides.
+    stride
+        The step from one window to the next.
+    """
     with calling("im2col", handle, input=input, out_=out) as (handle, x, _):
         w = Windows.of(x.shape[2:], kernel_size, stride, padding, dilation)
         table, start, positions = _patches(x, w)
@@ -160,7 +176,14 @@ def col2im(
 ) -> Out:
     """The adjoint of `im2col`, and so its gradient: each pixel's sum of its entries in the columns.
 
-    `output_size` has the spatial sizes, as in PyTorch's `fold`.
+    Parameters
+    ----------
+    input
+        The columns (N, C * window, windows).
+    output_size
+        The images' spatial sizes, as in PyTorch's `fold`. One int stands for a square.
+    kernel_size, dilation, padding, stride
+        These are as in `im2col`.
     """
     with calling("col2im", handle, input=input, out_=out) as (handle, columns, _):
         w = Windows.of(as_ints(output_size, "output_size", 2), kernel_size, stride, padding, dilation)
@@ -197,8 +220,13 @@ def smooth(
 ) -> Out:
     """For each pixel of (N, C, spatial), the sum of (neighbour - pixel) over the window around it.
 
-    The window reaches size // 2 back, and cells outside the image are left out. A multiple of the
-    result pulls each pixel toward its neighbours.
+    Cells outside the image are left out. A multiple of the result pulls each pixel toward its
+    neighbours.
+
+    Parameters
+    ----------
+    size
+        The window's size: one int, or one for each spatial axis. It reaches size // 2 back.
     """
     with calling("smooth", handle, input=input, out_=out) as (handle, x, _):
         rank = len(x.shape[2:])

@@ -2,6 +2,49 @@
 
 The classes are here, and the C names in `cydnn.capi`. The modules load when a name is first used,
 NVIDIA's libraries when a call first needs them, and CUDA starts with the first handle or array.
+
+A parameter that ends in `_desc`, such as `x_desc`, is the descriptor of the array of that name. The
+array is any library's array on the device, or its bare address. A name with a `d` in front, such as
+`dx`, is the gradient by that array, and has its shape. A descriptor's setting that takes a word also
+takes the C constant that the word stands for. A descriptor's `set` takes the parameters of its class,
+and returns the descriptor.
+
+Where their own text does not say otherwise, the names here share these parameters:
+
+handle
+    The `Handle` whose device and stream do the work.
+x, y
+    The input of an operation, and the array that receives its result. A backward pass reads the two as
+    the forward pass left them.
+dy, dx
+    The gradient by y, which a backward pass reads, and the array that receives the gradient by x.
+alpha, beta
+    The factors that blend a result into its array: output = alpha * result + beta * output. The
+    defaults of 1 and 0 overwrite it.
+algo
+    The way to run the call: a row of a search, a `Plan`, or a choice such as an `Engine`. By default it
+    is the winner of a search, or else the way that is likeliest to be fast.
+workspace
+    An array or a `Workspace` to use as scratch memory, in place of the handle's.
+deterministic
+    Whether to use only ways that give the same bits on every run.
+workspace_limit
+    The most bytes of workspace that a way may need. The handle's own limit holds too.
+**options
+    In a search, these are the keywords of `cydnn.search`.
+dtype
+    The type of the elements: a name such as "float16" or "bfloat16", or a type of NumPy or PyTorch.
+math_type
+    Which units may multiply. With "default", "tensor_op" and "allow_conversion", float32 may run as
+    TF32 on the tensor cores, as in C. "allow_conversion" also lets it be converted to a half type.
+    "fma" keeps full precision.
+device
+    A GPU's number, any library's device, or "cpu" for the NumPy reference device. By default it is the
+    device of `stream` if that is given, and else the one that `get_device` names.
+stream
+    Any library's stream, or its address, on which the work is enqueued.
+ptr
+    The address of a C object. `from_handle` wraps it, and leaves it to C code to destroy.
 """
 
 import importlib

@@ -38,7 +38,12 @@ cdef object raw_calls():
 cdef class BlasHandle(HandleBase):
     """A `cublasHandle_t`, for the cuBLAS functions of `cydnn.capi`. `cydnn.blas` takes a `Handle`.
 
-    `device`, `stream` and `sync` are as for `Handle`. Threads that share one take turns.
+    Threads that share one take turns.
+
+    Parameters
+    ----------
+    device, stream, sync
+        These are as in `Handle`.
     """
 
     def __cinit__(self):

@@ -28,8 +28,18 @@ cdef class ActivationDescriptor(Resource):
         "swish"         x * sigmoid(swish_beta * x)
         "identity"      x; for the fused calls only
 
-    The clipped ReLU needs a `coef`, and ELU's is 1 by default. Without `propagate_nan`, the two
-    ReLUs take NaN for 0. y may be the memory of x, and dx that of dy.
+    y may be the memory of x, and dx that of dy.
+
+    Parameters
+    ----------
+    mode
+        One of the words above.
+    coef
+        The ceiling of "clipped_relu", which needs one, or the factor of "elu", by default 1.
+    swish_beta
+        The factor inside the sigmoid of "swish".
+    propagate_nan
+        Whether the two ReLUs pass NaN on. Otherwise they take it for 0.
     """
 
     mode = from_contents("mode")  # type: cudnnActivationMode_t

@@ -36,11 +36,25 @@ class ArithmeticOperations:
     """Methods of `Handle`."""
 
     def set_tensor(self, y_desc: TensorDescriptor, y: Buffer, value: float) -> None:
-        """Set every element of y to `value`."""
+        """Set every element of y to `value`.
+
+        Parameters
+        ----------
+        value
+            The number, which is converted to the type of y.
+        """
         cudnnSetTensor(self, y_desc, y, value)
 
     def scale_tensor(self, y_desc: TensorDescriptor, y: Buffer, alpha: float) -> None:
-        """y = alpha * y."""
+        """y = alpha * y.
+
+        Parameters
+        ----------
+        y
+            The tensor that is scaled in place.
+        alpha
+            The factor.
+        """
         cudnnScaleTensor(self, y_desc, y, alpha)
 
     def add_tensor(self, a_desc: TensorDescriptor, a: Buffer, c_desc: TensorDescriptor, c: Buffer, *,
@@ -48,6 +62,13 @@ class ArithmeticOperations:
         """c = alpha * a + beta * c, where a is repeated along its axes of size 1, as a bias is.
 
         Unlike everywhere else, `beta` is 1 by default, so that the call adds.
+
+        Parameters
+        ----------
+        a
+            The tensor to add. Each of its sizes is that of c, or 1.
+        c
+            The tensor that is added to, in place.
         """
         cudnnAddTensor(self, alpha, a_desc, a, beta, c_desc, c)
 
@@ -81,9 +102,15 @@ cdef class ArithmeticDescriptor(Resource):
 cdef class OpTensorDescriptor(ArithmeticDescriptor):
     """A function of the elements of two tensors: c = op(alpha1 * a, alpha2 * b) + beta * c.
 
-    `op` is "add", "mul", "min" or "max"; or "sqrt" or "not" (1 - a), which need no b. With no
-    `compute_type`, the work is in float64 for float64 tensors and else in float32. Without
-    `propagate_nan`, min and max prefer a number to NaN.
+    Parameters
+    ----------
+    op
+        "add", "mul", "min" or "max"; or "sqrt" or "not" (1 - a), which need no b.
+    compute_type
+        The type that the work is done in. By default it is float64 for float64 tensors, and else
+        float32.
+    propagate_nan
+        Whether "min" and "max" pass NaN on. Otherwise they prefer a number to it.
     """
 
     def __init__(self, op: TensorOp | cudnnOpTensorOp_t = "add",
@@ -108,7 +135,17 @@ cdef class OpTensorDescriptor(ArithmeticDescriptor):
                 *, alpha1: float = 1.0, alpha2: float = 1.0, beta: float = 0.0) -> None:
         """c = op(alpha1 * a, alpha2 * b) + beta * c, where b is repeated along its axes of size 1.
 
-        c may be the memory of a. For "sqrt" and "not", `b_desc` and `b` may be None.
+        Parameters
+        ----------
+        a
+            The first operand, in the shape of c.
+        b
+            The second operand. Each of its sizes is that of c, or 1. For "sqrt" and "not", it and
+            `b_desc` may be None.
+        c
+            The array that receives the result. It may be the memory of a.
+        alpha1, alpha2
+            The factors of a and b, which are applied before the operation.
         """
         if b_desc is None and b is None and self.op in UNARY:
             b_desc, b = a_desc, a
@@ -118,10 +155,27 @@ cdef class OpTensorDescriptor(ArithmeticDescriptor):
 cdef class ReduceTensorDescriptor(ArithmeticDescriptor):
     """A reduction, c = alpha * op(a) + beta * c, over the axes on which c has size 1.
 
-    `op` is "add", "avg", "mul", "mul_no_zeros", "norm1", "norm2", or one that chooses an element:
-    "min", "max" and "amax", which is the largest absolute value. With `indices`, those three also give
-    its place, and without `propagate_nan` they skip NaN. With no `compute_type`, the work is in
-    float64 for float64 tensors and else in float32.
+    Parameters
+    ----------
+    op
+        "add", "avg", "mul", "mul_no_zeros", "norm1", "norm2", or one that chooses an element: "min",
+        "max" and "amax", which is the largest absolute value.
+    compute_type
+        The type that the work is done in. By default it is float64 for float64 tensors, and else
+        float32.
+    propagate_nan
+        Whether the three that choose an element pass NaN on. Otherwise they skip it.
+    indices
+        Whether those three also give the place of the element.
+
+    Notes
+    -----
+    The methods share these parameters:
+
+    a
+        The tensor to reduce, with 3 to 8 axes.
+    c
+        The array that receives the result. Each of its sizes is that of a, or 1.
     """
 
     def __init__(self, op: ReduceOp | cudnnReduceTensorOp_t = "add",
@@ -155,7 +209,13 @@ cdef class ReduceTensorDescriptor(ArithmeticDescriptor):
 
     def output_descriptor(self, a_desc: TensorDescriptor,
                           axis: IntsLike | None = None) -> TensorDescriptor:
-        """The descriptor of a reduction over one axis, several or all, with a's type and format."""
+        """The descriptor of c, with the type and format of a.
+
+        Parameters
+        ----------
+        axis
+            The axis or axes to reduce over. By default it is all of them.
+        """
         a = kinds.Tensor.contents_of(a_desc, "a_desc")
         rank = len(a.shape)
         axes = range(rank) if axis is None else as_ints(axis, "axis")
@@ -178,9 +238,11 @@ cdef class ReduceTensorDescriptor(ArithmeticDescriptor):
                 beta: float = 0.0) -> None:
         """c = alpha * op(a) + beta * c.
 
-        `indices` receives a 32-bit int for each element of c: the place of the chosen element, counted
-        row-major over the reduced axes. `workspace` is an array or a `Workspace`, in place of the
-        handle's.
+        Parameters
+        ----------
+        indices
+            An array that receives a 32-bit int for each element of c: the place of the chosen element,
+            counted row-major over the reduced axes. The descriptor must have `indices=True`.
         """
         size = cudnnGetReductionWorkspaceSize(handle, self, a_desc, c_desc)
         indices_size = 0

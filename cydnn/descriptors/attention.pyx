@@ -47,16 +47,47 @@ cdef class AttnDescriptor(Resource):
         p = softmax(scale * (Wk[h] k + bk[h]) . (Wq[h] q + bq[h]))
         out = residuals + bo + sum over h of  Wo[h] (sum over the keys of  p * (Wv[h] v + bv[h]))
 
-    `input_sizes` are the widths of q, k and v, or one int for all. `projection_sizes` are the rows of
-    Wq, Wk, Wv and Wo. A 0 leaves that projection out, and with no Wo the heads lie side by side. The
-    default is a transformer's: the heads share the width of q, which the output has too.
+    cuDNN 9 deprecates these calls, and new code should use `SDPADescriptor`.
 
-    `max_length` and `max_batch` must be given. The first limits the steps of the queries and of the
-    keys: one int, or two. `scale` is by default 1 / sqrt(a head's width). As in C, each `math_type`
-    but "fma" lets float32 run as TF32.
+    Parameters
+    ----------
+    heads
+        The number of heads. Without it, the descriptor is not set.
+    input_sizes
+        The widths of q, k and v, or one int for all.
+    projection_sizes
+        The rows of Wq, Wk, Wv and Wo. A 0 leaves that projection out, and with no Wo the heads lie side
+        by side. The default is a transformer's: the heads share the width of q, which the output has
+        too.
+    max_length
+        The most steps of the queries and of the keys: one int, or two. It must be given.
+    max_batch, max_beams
+        The most entries in a batch, which must be given, and the most beams in each.
+    scale
+        The factor of the scores, by default 1 / sqrt(a head's width).
+    bias
+        Whether the projections have biases.
+    compute_type
+        The type of the sums. By default it is float64 for float64, and else float32.
+    attn_dropout, post_dropout
+        A `DropoutDescriptor` that acts on p in training, and one that acts on the output before the
+        residuals. cuDNN's gradients are wrong with the first, and with the second if there is a Wo, so
+        those backward passes are refused.
 
-    In training, the `DropoutDescriptor`s `attn_dropout` and `post_dropout` act on p, and on the output
-    before the residuals. With no heads, the descriptor is not set.
+    Notes
+    -----
+    The methods share these parameters:
+
+    q, k, v
+        The queries, keys and values as (time, batch, beam, width), each with a `SeqDataDescriptor`.
+        Keys and values have one beam.
+    weights
+        The flat array of all weights and biases, such as `zero_weights` makes. It may be None if there
+        are no projections.
+    dout
+        The gradient by the output.
+    reserve
+        For a backward pass, what `forward` returned with `training=True`.
     """
 
     heads = from_contents("heads")  # type: int
@@ -169,7 +200,13 @@ cdef class AttnDescriptor(Resource):
         return c.cudnnGetMultiHeadAttnBuffers(handle, self).weightSizeInBytes
 
     def workspace_size(self, handle: Handle, *, training: bool = False) -> int:
-        """The bytes of workspace for any problem within the limits."""
+        """The bytes of workspace for any problem within the limits.
+
+        Parameters
+        ----------
+        training
+            Whether it is for training, and not only for inference.
+        """
         return sizes_for(handle, self, training).workSpaceSizeInBytes
 
     def reserve_size(self, handle: Handle) -> int:
@@ -204,13 +241,24 @@ cdef class AttnDescriptor(Resource):
                 window: Literal["causal"] | Sequence[IntsLike] | None = None, step: int | None = None,
                 training: bool = False, reserve: Buffer | None = None,
                 workspace: Workspace | Buffer | None = None) -> AttnReserve | None:
-        """Compute `out`: all of it, or in inference only the time `step`.
+        """Compute `out`. In training it returns what the backward passes need, and else None.
 
-        Each query sees all keys by default. With `window="causal"`, query t sees keys 0 to t. With
-        `window=(low, high)`, it sees those from low[t] up to high[t]; an int serves every t.
-
-        With `training=True`, dropout acts, and the result is what the backward passes need. It holds
-        the array `reserve`, or else a new one.
+        Parameters
+        ----------
+        out
+            The array that receives the result, as `output_descriptor` describes it.
+        residuals
+            An array laid out like `out`, which is added to it. The output must then be as wide as q.
+        window
+            The keys that each query sees, by default all. With "causal", query t sees keys 0 to t. With
+            (low, high), it sees those from low[t] up to, but not including, high[t]; an int serves
+            every t.
+        step
+            In inference, the only time step of the output to compute. By default all are computed.
+        training
+            Whether dropout acts, and the reserve is filled for the backward passes.
+        reserve
+            In training, an array of `reserve_size` bytes to use. By default a new one is made.
         """
         problem = describe(self, "forward", q_desc, k_desc, v_desc, out_desc)
         low, high = window_of(window, q_desc.shape[0], k_desc.shape[0])
@@ -241,7 +289,13 @@ cdef class AttnDescriptor(Resource):
                       k: Buffer, dk: Buffer, v_desc: SeqDataDescriptor, v: Buffer, dv: Buffer,
                       weights: Buffer | None, reserve: AttnReserve | None, *,
                       workspace: Workspace | Buffer | None = None) -> None:
-        """dq, dk and dv = the gradients of sum(out * dout). That of the residuals is `dout` itself."""
+        """dq, dk and dv = the gradients of sum(out * dout). That of the residuals is `dout` itself.
+
+        Parameters
+        ----------
+        dq, dk, dv
+            The arrays that receive the gradients, laid out like q, k and v.
+        """
         cdef AttnReserve kept = matching(
             reserve, describe(self, "backward_data", q_desc, k_desc, v_desc, dout_desc))
         weights_size, work_size, reserve_size = kept.sizes
@@ -258,7 +312,15 @@ cdef class AttnDescriptor(Resource):
                          v_desc: SeqDataDescriptor, v: Buffer, weights: Buffer, dweights: Buffer,
                          reserve: AttnReserve | None, *, accumulate: bool = False,
                          workspace: Workspace | Buffer | None = None) -> None:
-        """dweights = the gradient of sum(out * dout), or with `accumulate` that is added to it."""
+        """dweights = the gradient of sum(out * dout). Call `backward_data` first.
+
+        Parameters
+        ----------
+        dweights
+            The flat array that receives the gradient, laid out like `weights`.
+        accumulate
+            Whether to add to `dweights`, and not overwrite it.
+        """
         cdef AttnReserve kept = matching(
             reserve, describe(self, "backward_weights", q_desc, k_desc, v_desc, dout_desc))
         if not kept.has_data_gradients:

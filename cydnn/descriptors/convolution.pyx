@@ -135,22 +135,48 @@ cdef Direction BACKWARD_FILTER = Direction(convolve.BACKWARD_FILTER)
 
 
 cdef class ConvolutionDescriptor(Resource):
-    """A convolution of x (N, C, spatial) with w (K, C / groups, window), which gives y (N, K, spatial).
+    """A convolution of x (N, C, spatial) with filters w, which gives y (N, K, spatial):
 
         y[n, k, i] = sum over c, r of  x[n, c, i * stride + r * dilation - padding] * w[k, c, r]
 
-    `mode="convolution"` mirrors the window. `padding`, `stride` and `dilation` have one value for
-    each spatial axis; bare ints serve all `ndim` of them, by default 2. With no `compute_type`, sums
-    are float64 for float64 tensors and else float32. `math_type` is "default", "tensor_op",
-    "allow_conversion" or "fma". As in C, all but "fma" let float32 run as TF32.
+    `padding`, `stride` and `dilation` each have one value for each spatial axis, or one for all.
 
-    The three directions compute `output = alpha * result + beta * output`, and take these options:
+    Parameters
+    ----------
+    padding
+        The zeros added on both sides of x.
+    stride
+        The step from one window to the next.
+    dilation
+        The step between the cells of a window.
+    groups
+        The number of equal parts that C and K are split into. Each part of y reads only its own part of
+        x, so with C groups the convolution is depthwise.
+    mode
+        "cross_correlation", as in the formula and in most frameworks, or "convolution", which mirrors
+        the window.
+    compute_type
+        The type of the sums. By default it is float64 for float64 tensors, and else float32. int8 needs
+        "int32".
+    math_type
+        "default", "tensor_op", "allow_conversion" or "fma". As in C, all but "fma" let float32 run as
+        TF32.
+    ndim
+        The number of spatial axes where all the settings are bare ints, by default 2.
 
-    - `algo`: None runs a kept plan: the searched winner, or else the heuristics' first. A legacy
-      algorithm's constant makes exactly the legacy call. A row of a search, or of `cudnnFind*`, runs
-      with the math type that it was timed with.
-    - `workspace`: an array or a `Workspace`, in place of the handle's. The plan is chosen to fit.
-    - `deterministic`: only a way that gives the same bits on every run.
+    Notes
+    -----
+    The methods share these parameters:
+
+    w, dw
+        The filters (K, C / groups, window), and the array that receives their gradient. Each has a
+        `FilterDescriptor`.
+    algo
+        None runs a kept plan: the winner of a search, or else the way that is likeliest to be fast. A
+        legacy algorithm's constant makes exactly the legacy call. A row of a search, or of
+        `cudnnFind*`, runs with the math type that it was timed with.
+    workspace
+        An array or a `Workspace`, in place of the handle's. The plan is chosen to fit.
     """
 
     def __init__(self, padding: IntsLike = 0, stride: IntsLike = 1, dilation: IntsLike = 1,
@@ -249,10 +275,20 @@ cdef class ConvolutionDescriptor(Resource):
             z: Buffer | None = None, algo: _Algo | None = None,
             workspace: Workspace | Buffer | None = None, alpha1: float = 1.0, alpha2: float = 1.0,
             deterministic: bool = False) -> None:
-        """y = f(alpha1 * conv(x, w) + alpha2 * z + bias) in one plan, where bias is (1, K, 1, ...).
+        """y = f(alpha1 * conv(x, w) + alpha2 * z + bias), in one plan.
 
-        `activation` is an `ActivationDescriptor`, its mode, or None. The residual `z` is optional, has
-        `y_desc` by default, and may be y. With a legacy `algo`, and for int8, it is the legacy call.
+        With a legacy `algo`, and for int8, it is the legacy call.
+
+        Parameters
+        ----------
+        bias
+            One value for each channel of y, as (1, K, 1, ...).
+        activation
+            The function f: an `ActivationDescriptor`, the word for its mode, or None for no function.
+        z
+            An optional residual in the shape of y. It has `y_desc` by default, and may be y itself.
+        alpha1, alpha2
+            The factors of the convolution and of the residual.
         """
         if z is not None and z_desc is None:
             z_desc = y_desc
@@ -280,7 +316,13 @@ cdef class ConvolutionDescriptor(Resource):
     def backward_bias(self, handle: Handle, dy_desc: TensorDescriptor, dy: Buffer,
                       db_desc: TensorDescriptor, db: Buffer, *, alpha: float = 1.0,
                       beta: float = 0.0) -> None:
-        """db (1, K, 1, ...) = alpha * (the sum of dy over all other axes) + beta * db."""
+        """db = alpha * (the sum of dy over all axes but the channels) + beta * db.
+
+        Parameters
+        ----------
+        db
+            The array (1, K, 1, ...) that receives the bias's gradient.
+        """
         if kinds.Tensor.contents_of(dy_desc, "backward_bias: dy_desc").data_type == BFLOAT16:
             bias_by_filter_gradient(handle, dy_desc, dy, db_desc, db, alpha, beta)
         else:
@@ -314,9 +356,14 @@ cdef class ConvolutionDescriptor(Resource):
             activation: _Activation | None = "relu",
             z_desc: TensorDescriptor | None = None, alpha1: float = 1.0, alpha2: float = 1.0,
             **options: Unpack[SearchOptions]) -> SearchResults:
-        """Time every way to run `forward_bias_activation`; with `z_desc`, with a residual.
+        """Time every way to run `forward_bias_activation`. Its plans take (x, w, bias, z, y), or no z.
 
-        The options are those of `cydnn.search`. Its plans take (x, w, bias, z, y), or no z.
+        Parameters
+        ----------
+        bias_desc, activation, alpha1, alpha2
+            These are as in `forward_bias_activation`.
+        z_desc
+            The descriptor of the residual. By default there is none.
         """
         arguments = (handle, None, 1.0, 0.0, self, x_desc, None, w_desc, None, bias_desc, None,
                      y_desc, None, z_desc, None, alpha1, alpha2)

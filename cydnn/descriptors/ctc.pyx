@@ -35,12 +35,32 @@ cdef class CTCLossDescriptor(Resource):
 
         costs[n] = -log(sum over the paths that spell label n of  the product of p[t, n, path[t]])
 
-    With `normalization="softmax"`, p is the softmax of x over the symbols, and with "none", x itself.
-    x is float32 or float64, and with no `compute_type`, the sums follow it.
+    A label too long for its input costs 0. x is float32 or float64.
 
-    A label too long for its input costs 0. `gradient_mode` says whether its gradient, and that of the
-    steps past any input's end, is set to "zero" or left alone ("skip"). `max_label_length` bounds the
-    labels that are given on the device.
+    Parameters
+    ----------
+    normalization
+        With "softmax", p is the softmax of x over the symbols. With "none", p is x itself.
+    gradient_mode
+        Whether the gradient of a label that is too long, and that of the steps past any input's end, is
+        set to "zero" or left alone ("skip").
+    max_label_length
+        The most symbols in a label that is given on the device.
+    compute_type
+        The type of the sums. By default it is that of x.
+
+    Notes
+    -----
+    The methods share these parameters:
+
+    labels
+        The symbols of one label after another. It and the two arrays of lengths are either all
+        sequences of ints on the host, which are checked, or all int32 arrays on the device, whose
+        values a GPU trusts. Only those on the device can be captured in a graph.
+    label_lengths, input_lengths
+        For each of the N sequences, the symbols in its label and the steps of x that count.
+    algo
+        "deterministic", for labels of up to 255 symbols, or "non_deterministic", for up to 2047.
     """
 
     normalization = from_contents("normalization")  # type: cudnnLossNormalizationMode_t
@@ -85,14 +105,16 @@ cdef class CTCLossDescriptor(Resource):
              costs: Buffer, dx_desc: TensorDescriptor | None = None, dx: Buffer | None = None, *,
              algo: CTCAlgorithm | cudnnCTCLossAlgo_t = "deterministic",
              workspace: Workspace | Buffer | None = None) -> None:
-        """Write each sequence's cost to `costs` (N,), and the gradient of their sum to `dx`, if given.
+        """Write each sequence's cost, and if asked, the gradient of their sum.
 
-        `labels` holds one label after another. It and the two arrays of N lengths are either all
-        sequences of ints on the host, which are checked, or all int32 arrays on the device, whose
-        values a GPU trusts. Only those on the device can be captured in a graph.
-
-        `algo` is "deterministic", for labels of up to 255 symbols, or "non_deterministic", for 2047.
         No label may be empty, and `dx` needs `normalization="softmax"`: cuDNN gets both wrong.
+
+        Parameters
+        ----------
+        costs
+            The array (N,) that receives the costs.
+        dx
+            The array that receives the gradient, laid out like x. By default there is no gradient.
         """
         algo = ALGORITHM.member(algo)
         texts = labels, label_lengths, input_lengths

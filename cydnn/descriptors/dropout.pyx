@@ -24,9 +24,18 @@ if TYPE_CHECKING:
 cdef class DropoutDescriptor(Resource):
     """y = x * keep / (1 - probability), where each `keep` is 0 with `probability`, and else 1.
 
-    It owns the states of its generator, which begin from `seed` and move on with every mask. They
-    lie on the device of `handle`, or else on the default device. A copy goes on from the same
-    point, with states of its own. With no probability, the descriptor is not set.
+    It owns the states of its generator, which move on with every mask. A copy goes on from the same
+    point, with states of its own.
+
+    Parameters
+    ----------
+    probability
+        The chance that an element becomes 0. Without it, the descriptor is not set.
+    seed
+        The int that the states begin from. Equal seeds give equal masks.
+    handle
+        A handle of the device that the states are to lie on. By default they stay on their device, and
+        the first ones lie on the default device.
     """
 
     def __init__(self, probability: float | None = None, seed: int = 0, *,
@@ -61,6 +70,11 @@ cdef class DropoutDescriptor(Resource):
         """Go on from where `save` was called, so that the same masks come again.
 
         The states are good only on the model of GPU that they came from.
+
+        Parameters
+        ----------
+        saved
+            What `save` returned.
         """
         if not isinstance(saved, DropoutState):
             raise ArgumentTypeError(f"restore takes what save() gave, not {type(saved).__name__}")
@@ -112,7 +126,12 @@ cdef class DropoutDescriptor(Resource):
                 y: Buffer, *, reserve: Buffer | None = None) -> DeviceArray | Any:
         """y = x * keep / (1 - probability), with a new mask. `y` may be `x`.
 
-        Returns the reserve space that holds the mask, for `backward`: `reserve`, or a new array.
+        It returns the reserve space that holds the mask, for `backward`.
+
+        Parameters
+        ----------
+        reserve
+            An array of `reserve_size` bytes for the mask. By default a new one is made.
         """
         size = c.cudnnDropoutGetReserveSpaceSize(x_desc)
         if reserve is None:
@@ -124,7 +143,13 @@ cdef class DropoutDescriptor(Resource):
 
     def backward(self, handle: Handle, dy_desc: TensorDescriptor, dy: Buffer, dx_desc: TensorDescriptor,
                  dx: Buffer, reserve: Buffer) -> None:
-        """dx = dy * keep / (1 - probability), with the mask in the reserve that `forward` returned."""
+        """dx = dy * keep / (1 - probability), with the mask of the forward pass.
+
+        Parameters
+        ----------
+        reserve
+            What `forward` returned.
+        """
         size = c.cudnnDropoutGetReserveSpaceSize(dy_desc)
         c.cudnnDropoutBackward(handle, self, dy_desc, dy, dx_desc, dx, reserve, size)
 

@@ -30,11 +30,25 @@ class Handle(HandleBase, ArithmeticOperations, NormalizationOperations, SoftmaxO
              TransformOperations):
     """cuDNN on one device and one stream, with the plans and the workspace that its calls keep.
 
-    `device` is a GPU's number, or "cpu" for the NumPy reference device. `stream` is any library's
-    stream, and by default the legacy default stream, as in C. With `sync=False`, calls are not
-    ordered against the other streams that use their arrays. Threads that share a handle take turns.
-    `exclude` names engines of cuDNN that it must never run. With `search=True`, each problem is
-    searched at its first call; by default that holds if `CYDNN_SEARCH` is 1.
+    Threads that share a handle take turns.
+
+    Parameters
+    ----------
+    device
+        A GPU's number, any library's device, or "cpu" for the NumPy reference device. By default it is
+        the device of `stream`, or else the default device.
+    stream
+        Any library's stream. By default it is the legacy default stream, as in C.
+    sync
+        Whether calls are ordered against the other streams that use their arrays. Without that they
+        cost less, and the order is the caller's task.
+    workspace
+        The `Workspace` that its calls borrow from. By default it has its own, with no limit.
+    exclude
+        The engines of cuDNN that it must never run: numbers, or words such as "forward:5".
+    search
+        Whether each problem is searched at its first call. By default it is if the environment variable
+        `CYDNN_SEARCH` is 1.
     """
 
     _excluded: frozenset[tuple[str | None, int]] = frozenset()

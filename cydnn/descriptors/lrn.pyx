@@ -29,6 +29,20 @@ cdef class LRNDescriptor(Resource):
     reaches (size - 1) // 2 back and size // 2 ahead, and `count` is the number of its positions.
 
     The `alpha` and `beta` of the methods are other numbers: they blend the output, as everywhere.
+
+    Parameters
+    ----------
+    size
+        The width of the window, from 1 to 16.
+    alpha, beta, k
+        The factor, the power and the offset in the formula.
+
+    Notes
+    -----
+    The methods share these parameters:
+
+    means
+        In divisive normalisation, an array that `x_desc` describes. By default the means are zeros.
     """
 
     size = from_contents("size")  # type: int
@@ -60,10 +74,7 @@ cdef class LRNDescriptor(Resource):
     def divisive_forward(self, handle: Handle, x_desc: TensorDescriptor, x: Buffer,
                          y_desc: TensorDescriptor, y: Buffer, *, means: Buffer | None = None,
                          alpha: float = 1.0, beta: float = 0.0) -> None:
-        """y = alpha * (x normalised across space) + beta * y.
-
-        `x_desc` also describes `means`, which are zeros by default.
-        """
+        """y = alpha * (x normalised across space) + beta * y."""
         temp, temp2 = temporaries(as_handle(handle, "divisive_forward"), x_desc)
         cudnnDivisiveNormalizationForward(
             handle, self, CUDNN_DIVNORM_PRECOMPUTED_MEANS, alpha, x_desc, x, means,
@@ -72,9 +83,15 @@ cdef class LRNDescriptor(Resource):
     def divisive_backward(self, handle: Handle, x_desc: TensorDescriptor, x: Buffer, dy: Buffer,
                           dx_desc: TensorDescriptor, dx: Buffer, *, means: Buffer | None = None,
                           dmeans: Buffer | None = None, alpha: float = 1.0, beta: float = 0.0) -> None:
-        """dx = alpha * (the gradient of sum(y * dy) by x) + beta * dx, and likewise `dmeans` if given.
+        """dx = alpha * (the gradient of sum(y * dy) by x) + beta * dx. `size` must be odd.
 
-        `x_desc` also describes `dy` and `means`, and `dx_desc` also `dmeans`. `size` must be odd.
+        Parameters
+        ----------
+        dy
+            The gradient by y, which `x_desc` describes.
+        dmeans
+            An array that `dx_desc` describes. If it is given, it receives the gradient by the means,
+            blended as dx is.
         """
         temp, temp2 = temporaries(as_handle(handle, "divisive_backward"), x_desc)
         cudnnDivisiveNormalizationBackward(

@@ -208,8 +208,13 @@ class NormalizationOperations:
             mode: BatchNormMode | cudnnBatchNormMode_t = "spatial") -> TensorDescriptor:
         """The descriptor of the scale, the bias, the statistics and their gradients.
 
-        It is (1, C, 1, ...) for "spatial", and (1, C, spatial) for "per_activation", which averages
-        over N alone. The other methods take the mode from it. It is float32 unless x is float64.
+        The other methods take the mode from it. It is float32 unless x is float64.
+
+        Parameters
+        ----------
+        mode
+            "spatial" averages over N and space, and gives (1, C, 1, ...), as does "spatial_persistent".
+            "per_activation" averages over N alone, and gives (1, C, spatial).
         """
         bn_desc = TensorDescriptor()
         cudnnDeriveBNTensorDescriptor(bn_desc, x_desc, MODE.member(mode))
@@ -223,8 +228,22 @@ class NormalizationOperations:
                              alpha: float = 1.0, beta: float = 0.0) -> None:
         """y = activation(scale * (x - mean) / sqrt(variance + epsilon) + bias + residual).
 
-        `residual` is laid out like y, and `activation` is an `ActivationDescriptor` or its word. With
-        neither, y = alpha * (the result) + beta * y.
+        Parameters
+        ----------
+        bn_desc
+            The descriptor of the next four arrays, from `batch_norm_descriptor`.
+        scale, bias
+            The learnt factor and offset.
+        mean, variance
+            The statistics to normalise by, which are usually the running ones from training.
+        epsilon
+            A small number that keeps the root away from 0.
+        residual
+            An optional array that is laid out like y.
+        activation
+            An `ActivationDescriptor`, or the word for its mode. By default there is none.
+        alpha, beta
+            They blend the result into y, and cannot be given with a residual or an activation.
         """
         cdef Route route
         try:
@@ -259,11 +278,23 @@ class NormalizationOperations:
                             alpha: float = 1.0, beta: float = 0.0) -> BatchNormState:
         """As `batch_norm_inference`, with the batch's own mean and biased variance.
 
-        running = (1 - momentum) * running + momentum * (the batch's mean, or unbiased variance).
+        It returns the `BatchNormState` that `batch_norm_backward` takes. y must not be the memory of x.
 
-        `persistent` asks for cuDNN's SPATIAL_PERSISTENT mode, which by default runs packed NHWC where
-        it is as fast as cydnn's own kernel. cuDNN warns that the mode may overflow to NaN or infinity
-        on very large inputs; False avoids it. Only cuDNN's kernels use the `workspace`.
+        Parameters
+        ----------
+        bn_desc, scale, bias, epsilon, residual, activation, alpha, beta
+            These are as in `batch_norm_inference`.
+        running_mean, running_variance
+            Optional arrays that `bn_desc` describes, which are updated in place.
+        momentum
+            The batch's share in that update: running = (1 - momentum) * running + momentum * (the
+            batch's mean, or unbiased variance).
+        persistent
+            Whether to ask for cuDNN's SPATIAL_PERSISTENT mode. By default that runs packed NHWC where
+            it is as fast as cydnn's own kernel. cuDNN warns that the mode may overflow to NaN or
+            infinity on very large inputs; False avoids it.
+        workspace
+            An array or a `Workspace`, in place of the handle's. Only cuDNN's kernels use it.
         """
         cdef BatchNormState state = BatchNormState.__new__(BatchNormState)
         cdef Route route
@@ -309,10 +340,20 @@ class NormalizationOperations:
                             workspace: Workspace | Buffer | None = None, alpha: float = 1.0,
                             beta: float = 0.0, parameter_alpha: float = 1.0,
                             parameter_beta: float = 0.0) -> None:
-        """The gradients of sum(y * dy), for the `batch_norm_training` call that gave `state`.
+        """The gradients of sum(y * dy). Each is laid out like what it is the gradient of.
 
-        Each is laid out like what it is the gradient of. `alpha` and `beta` blend dx, and the other two
-        dscale and dbias: `parameter_beta=1` accumulates them.
+        Parameters
+        ----------
+        state
+            What `batch_norm_training` returned.
+        dscale, dbias
+            The arrays that receive the gradients by the scale and by the bias.
+        dresidual
+            An optional array that receives the gradient by the residual, if there was one.
+        alpha, beta
+            They blend the result into dx, and cannot be given if there was a residual or an activation.
+        parameter_alpha, parameter_beta
+            They do the same for `dscale` and `dbias`, so `parameter_beta=1` accumulates those.
         """
         cdef Route route
         cdef BatchNormState saved

@@ -26,8 +26,29 @@ cdef class PoolingDescriptor(Resource):
         "average"                  the mean, with the padding counted as zeros
         "average_exclude_padding"  the mean of the values that lie inside x
 
-    `window`, `padding` and `stride` have one value for each spatial axis; bare ints serve all `ndim`
-    of them, by default 2. With no `stride`, the windows lie side by side.
+    `window`, `padding` and `stride` have one value for each spatial axis, or one for all.
+
+    Parameters
+    ----------
+    window
+        The window's size.
+    padding
+        The cells added on both sides of x.
+    stride
+        The step from one window to the next. By default it is `window`, so that they lie side by side.
+    mode
+        One of the words above.
+    propagate_nan
+        Whether a NaN in a window makes its maximum NaN.
+    ndim
+        The number of spatial axes where all the settings are bare ints, by default 2.
+
+    Notes
+    -----
+    The methods share these parameters:
+
+    ceil_mode
+        Whether the number of windows is rounded up, as in Caffe, unless the last would then miss x.
     """
 
     window = from_contents("window")  # type: tuple[int, ...]
@@ -61,10 +82,7 @@ cdef class PoolingDescriptor(Resource):
                 "mode": MODE.word(self.mode), "propagate_nan": self.propagate_nan}
 
     def output_shape(self, x_desc: TensorDescriptor, *, ceil_mode: bool = False) -> tuple[int, ...]:
-        """(N, C, spatial). Each size is 1 + (in + 2 padding - window) // stride.
-
-        With `ceil_mode` the division rounds up, as in Caffe, unless the last window would then miss x.
-        """
+        """(N, C, spatial). Each size is 1 + (in + 2 padding - window) // stride."""
         return self.contents.output_shape(kinds.Tensor.contents_of(x_desc, "x_desc").shape, ceil_mode)
 
     def output_descriptor(self, x_desc: TensorDescriptor, *,

@@ -48,24 +48,57 @@ if TYPE_CHECKING:
 
 
 cdef class RNNDescriptor(Resource):
-    """`layers` of one `cell`. With a = W x + bW and b = R h + bR for each gate, a step is
+    """A stack of recurrent layers. With a = W x + bW and b = R h + bR for each gate, a step is:
 
         "relu", "tanh"   h = f(a + b)
         "lstm"           i, f, o = sigmoid(a + b);  g = tanh(a + b);  c = f c + i g;  h = o tanh(c)
         "gru"            r, z = sigmoid(a + b);  n = tanh(a + r b);  h = (1 - z) n + z h
 
-    - `bidirectional`: each layer also runs from the end, and its two outputs lie side by side.
-    - `projection_size`: an LSTM's h goes through one more matrix, down to this size.
-    - `bias`: "double" (both bW and bR), "input", "recurrent" or "none".
-    - `input_mode`: "linear", or "skip" for a first layer with x in place of W x.
-    - `dropout`: a probability or a `DropoutDescriptor`. It acts between layers, in training.
-    - `clip`: (low, high) for an LSTM's c, wherever it is read.
-    - `dtype`, `compute_type`, `math_type`: as in a convolution, float32 may run as TF32 unless "fma".
-    - `algo`: "standard"; or for sequences of one length and a small hidden size, "persist_static",
-      "persist_static_small_h" or "persist_dynamic". `search` finds the fastest.
-    - `padded`: whether it takes the padded layouts as well as the packed one.
+    Parameters
+    ----------
+    cell
+        "relu", "tanh", "lstm" or "gru". Without it, the descriptor is not set.
+    input_size, hidden_size
+        The width of a vector of x, and that of each layer's state.
+    layers
+        The number of layers, each of which reads the output of the one before.
+    bidirectional
+        Whether each layer also runs from the end. Its two outputs then lie side by side.
+    projection_size
+        If it is given, an LSTM's h goes through one more matrix, down to this size.
+    bias
+        "double" for both bW and bR, "input" for bW, "recurrent" for bR, or "none".
+    input_mode
+        "linear", or "skip" for a first layer with x in place of W x.
+    dropout
+        A probability or a `DropoutDescriptor`. It acts between layers, in training.
+    clip
+        The bounds (low, high) of an LSTM's c, wherever it is read. By default there are none.
+    compute_type
+        The type of the sums. By default it is float64 for float64, and else float32.
+    algo
+        "standard"; or for sequences of one length and a small hidden size, "persist_static",
+        "persist_static_small_h" or "persist_dynamic". `search` finds the fastest.
+    padded
+        Whether it takes the padded layouts as well as the packed one.
+    **options
+        In the constructor, the settings from `bidirectional` on, with `dtype` and `math_type`.
 
-    With no cell, the descriptor is not set.
+    Notes
+    -----
+    The methods share these parameters:
+
+    x_desc
+        The `RNNDataDescriptor` of the batch.
+    space
+        The `RNNSpace` that the method `space` made. Its `x_desc`, `y_desc`, `h_desc` and `c_desc`
+        describe the arrays of a pass.
+    dhy, dcy
+        The gradients by the last states. By default they are zeros.
+    dhx, dcx
+        Optional arrays that receive the gradients by the first states.
+    accumulate
+        Whether to add to `space.gradients`, and not overwrite them.
     """
 
     cell = from_contents("cell")  # type: cudnnRNNMode_t
@@ -103,7 +136,13 @@ cdef class RNNDescriptor(Resource):
         return self
 
     def use(self, choice: Plan | Candidate | Choice) -> Self:
-        """Take the algorithm and the math type of a search's row, or of its `best`."""
+        """Take the algorithm and the math type that a search found, and return the descriptor.
+
+        Parameters
+        ----------
+        choice
+            A row of this network's search, or its `best`.
+        """
         choice = getattr(choice, "choice", choice)
         if not isinstance(choice, Algorithm):
             raise ArgumentTypeError(f"use takes a row of an RNN's search, not {choice!r:.80}")
@@ -181,17 +220,31 @@ cdef class RNNDescriptor(Resource):
               weights: RNNWeights | Array | None = None) -> RNNSpace:
         """Size and allocate what the passes need for this batch, and compile any kernels.
 
-        `weights` is an `RNNWeights` or a flat array to share; by default they are new, and zeros.
+        Parameters
+        ----------
+        training
+            Whether the space serves backward passes too, which need a reserve and the weights'
+            gradients.
+        weights
+            An `RNNWeights` or a flat array to share. By default the weights are new, and zeros.
         """
         return RNNSpace(handle, self, x_desc, training=training, weights=weights)
 
     def forward(self, handle: Handle, space: RNNSpace, x: Buffer, y: Buffer, *,
                 hx: Buffer | None = None, cx: Buffer | None = None, hy: Buffer | None = None,
                 cy: Buffer | None = None, training: bool | None = None) -> None:
-        """Run over x from the states hx and cx, or from zeros, to y and the last states hy and cy.
+        """Run the network over the sequences x, and write the last layer's outputs to y.
 
-        `training` is by default that of the space. Then leave x, y, hx and cx as they are until
-        the backward passes have run.
+        Parameters
+        ----------
+        hx, cx
+            The first states, each (layers * directions, batch, size). By default they are zeros. Only
+            an LSTM has a c.
+        hy, cy
+            Optional arrays that receive the last states.
+        training
+            Whether dropout acts and a backward pass may follow. By default it is as in the space. In
+            training, leave x, y, hx and cx as they are until the backward passes have run.
         """
         space_of(self, handle, space, "forward")._forward(handle, training, x, y, hx, hy, cx, cy)
 
@@ -219,10 +272,18 @@ cdef class RNNDescriptor(Resource):
     def search(self, handle: Handle, x_desc: RNNDataDescriptor, *, training: bool = True,
                algos: _Algo | Sequence[_Algo] | None = None,
                **options: Unpack[SearchOptions]) -> SearchResults:
-        """Time each of `algos`, by default all, under each math type that this one allows.
+        """Time the algorithms under each math type that this one allows, and return `SearchResults`.
 
-        Training times all three passes. Dropout is left out. The options are those of
-        `cydnn.search`. The descriptor stays as it is until `use(results.best)`.
+        Dropout is left out. The descriptor stays as it is until `use(results.best)`.
+
+        Parameters
+        ----------
+        training
+            Whether to time all three passes, or only inference.
+        algos
+            The word or words for the algorithms to try. By default it is all of them.
+        **options
+            These are the keywords of `cydnn.search`.
         """
         x = kinds.RNNData.contents_of(x_desc, "x_desc").stretch(0)
         problem = RNNProblem._on(self.contents, x, "training" if training else "forward", algos)

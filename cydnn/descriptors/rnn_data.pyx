@@ -20,16 +20,28 @@ from cydnn.typing import DeviceLike, IntsLike, RNNDataLayout, StreamLike
 
 
 cdef class RNNDataDescriptor(Resource):
-    """One sequence for each of `lengths`, made of vectors of `vector_size`. By `layout`, an array is
+    """A batch of sequences of unequal length. By `layout`, an array of it is:
 
-    - "seq_major": (max_length, batch, vector_size), padded;
-    - "batch_major": (batch, max_length, vector_size), padded;
-    - "packed": (sum of lengths, vector_size), step by step, with the longest sequence first. This is
-      the `data` of PyTorch's `PackedSequence`.
+        "seq_major"    (max_length, batch, vector_size), padded
+        "batch_major"  (batch, max_length, vector_size), padded
+        "packed"       (sum of lengths, vector_size)
 
-    `max_length` is by default the longest length. An output's padding is set to `padding_fill`, or
-    with None is undefined. With no lengths, the descriptor is not set. One of over 65,535 steps serves
-    `RNNDescriptor`'s methods, and not the C functions.
+    A packed array goes step by step, with the longest sequence first. It is the `data` of PyTorch's
+    `PackedSequence`. A descriptor of over 65,535 steps serves the methods of `RNNDescriptor`, and not
+    the C functions.
+
+    Parameters
+    ----------
+    lengths
+        The number of steps in each sequence. Without it, the descriptor is not set.
+    vector_size
+        The number of elements in a step.
+    layout
+        One of the words above.
+    max_length
+        The number of steps that the sequences are padded to. By default it is the longest length.
+    padding_fill
+        The number that an output's padding is set to. With None, the padding is undefined.
     """
 
     lengths = from_contents("lengths")  # type: tuple[int, ...]
@@ -99,12 +111,24 @@ cdef class RNNDataDescriptor(Resource):
 
     def to_device(self, values: ArrayLike, *, device: DeviceLike | None = None,
                   stream: StreamLike | None = None) -> DeviceArray:
-        """A NumPy array of `shape`, converted to this type."""
+        """A new array on the device that this describes.
+
+        Parameters
+        ----------
+        values
+            A NumPy array of `shape`, which is converted to this type.
+        """
         return self.empty(device=device, stream=stream).copy_from(values, stream=stream)
 
     def join(self, sequences: Sequence[ArrayLike], *,
              device: DeviceLike | None = None, stream: StreamLike | None = None) -> DeviceArray:
-        """One array on the device, from a NumPy array (length, vector_size) for each sequence."""
+        """One array on the device that holds the sequences, with zeros as padding.
+
+        Parameters
+        ----------
+        sequences
+            A NumPy array (length, vector_size) for each of `lengths`.
+        """
         data = self.contents
         wanted = [(length, data.vector_size) for length in data.lengths]
         if not isinstance(sequences, (Sequence, np.ndarray)):
@@ -123,7 +147,13 @@ cdef class RNNDataDescriptor(Resource):
         return self.to_device(host, device=device, stream=stream)
 
     def split(self, array: DeviceArray) -> list[np.ndarray[Any, Any]]:
-        """The inverse of `join`: each sequence of an array, on the host and without its padding."""
+        """The inverse of `join`: each sequence of an array, on the host and without its padding.
+
+        Parameters
+        ----------
+        array
+            A `DeviceArray` that this describes.
+        """
         data = self.contents
         if type(array) is not DeviceArray or array.shape != data.layout.shape:
             raise ArgumentError(f"split takes a DeviceArray of {data.layout.shape}, not {array!r:.80}")

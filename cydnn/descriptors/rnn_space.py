@@ -28,6 +28,17 @@ class RNNSpace:
     It owns `weights`, the `workspace`, the device's copy of the `lengths`, and for training the
     `reserve` and the weights' `gradients`. `x_desc`, `y_desc`, `h_desc` and `c_desc` describe the
     arrays of a pass. It holds the arrays of the last forward pass, for the backward passes.
+
+    Parameters
+    ----------
+    rnn
+        The network's `RNNDescriptor`.
+    x_desc
+        The `RNNDataDescriptor` of the batch.
+    training
+        Whether the space serves backward passes too, which need a reserve and the weights' gradients.
+    weights
+        An `RNNWeights` or a flat array to share. By default the weights are new, and zeros.
     """
 
     x_desc: RNNDataDescriptor

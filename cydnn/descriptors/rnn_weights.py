@@ -40,9 +40,29 @@ _FOR_MATRICES = {"xavier": _xavier, "orthogonal": _orthogonal}
 class RNNWeights:
     """The weights of a network, or their gradients, in one flat `array` as cuDNN lays them out.
 
-    They are zeros on `device` or `stream`, unless `array` gives any library's dense array to use.
     `weights["weight_hh_l0"]` is a view under PyTorch's name, with the gates stacked in its order:
     input, forget, cell and output for an LSTM; reset, update and new for a GRU.
+
+    Parameters
+    ----------
+    rnn
+        The network's `RNNDescriptor`.
+    array
+        Any library's dense array to use, of the network's type or of bytes. By default the weights are
+        new zeros, on `device` or `stream`.
+
+    Notes
+    -----
+    The methods share these parameters:
+
+    gate
+        The name of a gate, from `RNNDescriptor.gates`. ReLU and tanh cells need none.
+    layer
+        The layer's number, counted from 0.
+    recurrent
+        Whether it is the weight that acts on the state, and not that on the layer's input.
+    reverse
+        Whether it is the weight of a bidirectional network's pass from the end.
     """
 
     def __init__(
@@ -91,10 +111,7 @@ class RNNWeights:
     def matrix(
         self, gate: str | None = None, layer: int = 0, *, recurrent: bool = False, reverse: bool = False
     ) -> DeviceArray | None:
-        """A gate's (hidden, inputs) matrix for the layer's input, or for its state if `recurrent`.
-
-        ReLU and tanh cells need no `gate`. A weight that the network lacks is None.
-        """
+        """A view of a gate's (hidden, inputs) matrix, or None if the network lacks it."""
         return self._view(self._map(self._index(gate, recurrent), layer, reverse)[0])
 
     def bias(
@@ -141,8 +158,16 @@ class RNNWeights:
         - "orthogonal", for matrices;
         - a number, or a function of a NumPy `Generator` and a shape.
 
-        `recurrent` serves the state's matrices in place of `matrices`. `forget_bias` sets the sum
-        of the biases of an LSTM's forget gate.
+        Parameters
+        ----------
+        matrices, biases
+            The initialisers of the matrices and of the biases.
+        recurrent
+            The initialiser of the state's matrices. By default it is `matrices`.
+        forget_bias
+            If it is given, the biases of an LSTM's forget gate are set to add up to it.
+        seed
+            Anything that `numpy.random.default_rng` takes. By default it is random.
         """
         rnn, host = self._rnn, np.zeros(self._flat.shape, self._flat.dtype)
         try:
@@ -191,9 +216,15 @@ class RNNWeights:
         return self._rnn.named(self._flat.to_host())
 
     def load_state_dict(self, state: Mapping[str, ArrayLike | Array], prefix: str = "") -> Self:
-        """Copy in NumPy, PyTorch or cydnn arrays, of any float type, under PyTorch's names.
+        """Copy in weights under PyTorch's names, and return this object.
 
-        Only the names that begin with `prefix` count, and they must be exactly this network's.
+        Parameters
+        ----------
+        state
+            A mapping from names to NumPy, PyTorch or cydnn arrays, of any float type.
+        prefix
+            Only the names that begin with it count. With it cut off, they must be exactly this
+            network's.
         """
         if not isinstance(state, Mapping) or not isinstance(prefix, str):
             given_types = f"{type(state).__name__} and {type(prefix).__name__}"

@@ -47,28 +47,51 @@ class Extras(TypedDict, total=False):
 class SDPADescriptor:
     """o = softmax(scale q kᵀ + bias) v, with no matrix of scores in memory. It cannot be changed.
 
-    q is (batch, heads, queries, D), k is (batch, key heads, keys, D), v is (batch, key heads, keys, V),
-    and o is (batch, heads, queries, V), with any strides. The key heads divide the heads.
+    Parameters
+    ----------
+    causal
+        True or "top_left" lets query i see the keys up to i. "bottom_right" lets the last query see the
+        last key. By default every query sees all keys.
+    window
+        If it is given, a causal query sees only its last so many keys.
+    scale
+        The factor of the scores, by default 1 / sqrt(D).
+    dropout
+        The share of the probabilities to drop.
+    deterministic
+        Whether the backward pass must give the same bits on every run.
+    longest
+        For a ragged batch, the most queries and the most keys of a sequence, or one int for both.
 
-    - `causal`: True or "top_left" lets query i see the keys up to i, and "bottom_right" lets the last
-      query see the last key.
-    - `window`: a causal query sees only its last so many keys.
-    - `scale`: by default 1 / sqrt(D).
-    - `dropout`: the share of the probabilities to drop.
-    - `deterministic`: backward gives the same bits on every run.
-    - `longest`: for a ragged batch, the most queries and the most keys of a sequence, or one int.
+    Notes
+    -----
+    The methods share these parameters:
 
-    Its calls take these arrays by keyword:
-
-    - `statistics`: float32 (batch, heads, queries), which forward writes for backward.
-    - `bias`: numbers or a boolean mask of rank 4, broadcast to the scores. `dbias` is its gradient.
-    - `query_lengths`, `key_lengths`: int32 (batch,), the rows of each sequence that count.
-    - `query_offsets`, `key_offsets`: int32 (batch + 1,), the first row of each sequence and the end of
-      the last. q, k, v and o are then ragged, with the axes (rows, heads, size).
-    - `page_table`: int32 (batch, blocks). k and v are then (pages, key heads, page size, size).
-    - `seed`: int64 (1,), for dropout. Backward needs that of forward.
-    - `scales`, `amax`: for fp8, float32 (4,) that multiply q, k, v and the result, and float32 (1,)
-      that gets the result's largest magnitude before its scale.
+    q, k, v, o
+        The queries (batch, heads, queries, D), the keys (batch, key heads, keys, D), the values
+        (batch, key heads, keys, V) and the result (batch, heads, queries, V), with any strides. The key
+        heads divide the heads.
+    *arrays
+        The four arrays of `forward` or the eight of `backward`, or a `TensorDescriptor` for each.
+    statistics
+        A float32 array (batch, heads, queries), which the forward pass writes for the backward pass.
+        For float64 inputs it is float64. This array and those below are optional keywords.
+    bias, dbias
+        Numbers or a boolean mask of rank 4, which broadcasts to the scores, and the array that receives
+        its gradient.
+    query_lengths, key_lengths
+        The rows of each sequence that count, as int32 (batch,).
+    query_offsets, key_offsets
+        The first row of each sequence and the end of the last, as int32 (batch + 1,). q, k, v and o are
+        then ragged, with the axes (rows, heads, size).
+    page_table
+        The pages of each sequence, as int32 (batch, blocks). k and v are then (pages, key heads, page
+        size, size).
+    seed
+        The seed of dropout, as int64 (1,). The backward pass needs that of the forward pass.
+    scales, amax
+        For fp8, float32 (4,) that multiply q, k, v and the result, and float32 (1,) that gets the
+        result's largest magnitude before its scale.
     """
 
     causal: Causal = False
@@ -126,7 +149,15 @@ class SDPADescriptor:
         workspace: Workspace | Array | None = None,
         **extras: Unpack[Extras],
     ) -> None:
-        """Write the gradients of sum(o * do). It needs forward's `statistics`, and its other extras."""
+        """Write the gradients of sum(o * do). It needs forward's `statistics`, and its other extras.
+
+        Parameters
+        ----------
+        do
+            The gradient by o.
+        dq, dk, dv
+            The arrays that receive the gradients by q, k and v.
+        """
         arrays = {"q": q, "k": k, "v": v, "o": o, "do": do, "dq": dq, "dk": dk, "dv": dv, **extras}
         self._run("SDPADescriptor.backward", handle, arrays, algo, workspace)
 

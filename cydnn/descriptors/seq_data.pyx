@@ -22,11 +22,19 @@ if TYPE_CHECKING:
 
 
 cdef class SeqDataDescriptor(ArrayDescriptor):
-    """Sequences of the shape (time, batch, beam, vector), whatever their order in memory.
+    """The padded sequences that `AttnDescriptor` takes and gives.
 
-    `axes` is that order, outermost first, and ends with "vector". `lengths` has one int for all
-    sequences, one for each entry of the batch, or one for each beam of each entry; by default no
-    sequence is padded. With no shape, the descriptor is not set.
+    Parameters
+    ----------
+    shape
+        The sizes (time, batch, beam, vector), whatever their order in memory. Without it, the
+        descriptor is not set.
+    lengths
+        The steps that count: one int for all sequences, one for each entry of the batch, or one for
+        each beam of each entry. By default no sequence is padded.
+    axes
+        The order in memory, outermost first. It has "time", "batch" and "beam" in any order, and then
+        "vector".
     """
 
     cdef object uploaded_for, uploaded

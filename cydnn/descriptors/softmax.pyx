@@ -17,9 +17,13 @@ class SoftmaxOperations:
                 beta: float = 0.0) -> None:
         """y = alpha * exp(x) / sum(exp(x)) + beta * y. y may be the memory of x.
 
-        The sum runs over C with `mode="channel"`, and over all axes but N with "instance". `algo` is
-        "accurate", which subtracts the maximum first; "fast", which does not and so can overflow; or
-        "log", for the logarithm of the quotient.
+        Parameters
+        ----------
+        algo
+            "accurate", which subtracts the maximum first; "fast", which does not and so can overflow;
+            or "log", for the logarithm of the quotient.
+        mode
+            With "channel" the sum runs over C, and with "instance" over all axes but N.
         """
         cudnnSoftmaxForward(
             self, ALGORITHM.member(algo), MODE.member(mode), alpha, x_desc, x, beta, y_desc, y)
@@ -31,7 +35,10 @@ class SoftmaxOperations:
                          beta: float = 0.0) -> None:
         """dx = alpha * (the gradient of sum(y * dy) by x) + beta * dx. dx may be the memory of dy.
 
-        `algo` and `mode` are those with which `softmax` made y.
+        Parameters
+        ----------
+        algo, mode
+            Those with which `softmax` made y.
         """
         cudnnSoftmaxBackward(self, ALGORITHM.member(algo), MODE.member(mode), alpha, y_desc, y,
                              dy_desc, dy, beta, dx_desc, dx)

@@ -26,9 +26,23 @@ if TYPE_CHECKING:
 cdef class SpatialTransformerDescriptor(Resource):
     """Resampling of images x (N, C, any height, any width) into y of `shape` (N, C, H, W).
 
-    A grid (N, H, W, 2) holds for each pixel of y a point (u, v) of x. u runs across and v down, from
-    -1 at the centre of the first pixel to 1 at the centre of the last. `grid_forward` makes the grid
-    of an affine map, and `forward` samples x at any grid. With no shape, the descriptor is not set.
+    A grid (N, H, W, 2) holds for each pixel of y a point (u, v) of x. u runs across and v down, from -1
+    at the centre of the first pixel to 1 at the centre of the last. `grid_forward` makes the grid of an
+    affine map, and `forward` samples x at any grid.
+
+    Parameters
+    ----------
+    shape
+        The shape (N, C, H, W) of y. Without it, the descriptor is not set.
+
+    Notes
+    -----
+    The methods share these parameters:
+
+    theta, dtheta
+        The affine map of each image, as packed (N, 2, 3), and the gradient by it.
+    grid, dgrid
+        The points, as packed (N, H, W, 2), and the gradient by them.
     """
 
     def __init__(self, shape: IntsLike | None = None, dtype: DataTypeLike = "float32") -> None:
@@ -101,7 +115,10 @@ cdef class SpatialTransformerDescriptor(Resource):
                  grid_beta: float = 0.0) -> None:
         """The gradients of sum(y * dy) by x and by the grid.
 
-        dx = alpha * gradient + beta * dx, and dgrid = grid_alpha * gradient + grid_beta * dgrid.
+        Parameters
+        ----------
+        grid_alpha, grid_beta
+            They blend the result into `dgrid`, as `alpha` and `beta` do for dx.
         """
         if not has_too_many(self):
             cudnnSpatialTfSamplerBackward(handle, self, alpha, x_desc, x, beta, dx_desc, dx, grid_alpha,

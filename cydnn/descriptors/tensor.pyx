@@ -71,7 +71,13 @@ cdef class ArrayDescriptor(Resource):
 
     def to_device(self, values: ArrayLike, *, device: DeviceLike | None = None,
                   stream: StreamLike | None = None) -> DeviceArray:
-        """A NumPy array of this shape, converted to the type and layout that this describes."""
+        """A new array on the device that this describes.
+
+        Parameters
+        ----------
+        values
+            A NumPy array of this shape, which is converted to this type and layout.
+        """
         tensor = self.contents
         array = self.empty(device=device, stream=stream)
         if array.ndim > len(tensor.shape) and np.shape(values) == tensor.shape:
@@ -86,10 +92,20 @@ cdef class ArrayDescriptor(Resource):
 
 
 cdef class TensorDescriptor(ArrayDescriptor):
-    """A tensor of shape (N, C, spatial), packed in `format` or with free `strides`.
+    """The shape, the type and the layout in memory of a tensor.
 
-    `format` is "NCHW" (the default) or "NHWC", and `strides` count elements. With no shape, the
-    descriptor is not set.
+    Parameters
+    ----------
+    shape
+        The sizes (N, C, spatial), in this order whatever the format. Without it, the descriptor is not
+        set.
+    dtype
+        The type of the elements, such as "float16", or one of cuDNN's vector types, such as "int8x4".
+    format
+        How it is packed, at any rank: "NCHW", which is the default, or "NHWC" for channels last.
+        "NCDHW" and "NDHWC" mean the same. The vector types have "NCHW_VECT_C".
+    strides
+        The step along each axis, in elements. Give these or a format, and not both.
     """
 
     def __init__(self, shape: IntsLike | None = None, dtype: DataTypeLike = "float32",
@@ -104,15 +120,27 @@ cdef class TensorDescriptor(ArrayDescriptor):
 
     @classmethod
     def from_array(cls, array: Array) -> Self:
-        """The descriptor of any library's array on a device, with its strides."""
+        """The descriptor of an array that exists, with its strides.
+
+        Parameters
+        ----------
+        array
+            Any library's array on a device.
+        """
         layout = layout_of(array)
         return cls(layout.shape, layout.dtype, strides=layout.strides)
 
 
 cdef class FilterDescriptor(ArrayDescriptor):
-    """K filters of shape (K, C / groups, window), packed in `format`: "NCHW" or "NHWC".
+    """The shape, the type and the layout in memory of a convolution's K filters.
 
-    With no shape, the descriptor is not set.
+    Parameters
+    ----------
+    shape
+        The sizes (K, C / groups, window), in this order whatever the format. Without it, the descriptor
+        is not set.
+    dtype, format
+        These are as in `TensorDescriptor`. Filters are always packed.
     """
 
     def __init__(self, shape: IntsLike | None = None, dtype: DataTypeLike = "float32",
@@ -127,7 +155,13 @@ cdef class FilterDescriptor(ArrayDescriptor):
 
     @classmethod
     def from_array(cls, array: Array) -> Self:
-        """The descriptor of any library's array on a device, which must be packed."""
+        """The descriptor of an array that exists.
+
+        Parameters
+        ----------
+        array
+            Any library's array on a device, packed as "NCHW" or "NHWC".
+        """
         layout = layout_of(array)
         if layout.format is None:
             raise ArgumentError(f"filters must be packed as NCHW or NHWC, and shape {layout.shape} "

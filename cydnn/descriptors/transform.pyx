@@ -34,14 +34,24 @@ class TransformOperations:
 cdef class TensorTransformDescriptor(Resource):
     """A copy of a tensor or of filters into `format`, which also pads, and folds or unfolds.
 
-    `pad_before` and `pad_after` count zeros for the axes (N, C, spatial); a negative count crops.
-    `fold` has a factor for each spatial axis. Axes that a sequence does not reach are left alone.
     Folding pads first, and then makes each block of `fold` pixels into one pixel:
 
         y[n, b * C + c, i] = x[n, c, i * fold + r],  where r is the block's b-th place, row-major
 
-    `direction="unfold"` does the inverse, and pads afterwards. Either way the channels are padded on
-    the folded side, by a block's size for each count, so folding can only add them and unfolding crop.
+    Unfolding does the inverse, and pads afterwards. Either way the channels are padded on the folded
+    side, by a block's size for each count, so folding can only add them and unfolding crop.
+
+    Parameters
+    ----------
+    format
+        The result's format: "NCHW", "NHWC" or "NCHW_VECT_C".
+    pad_before, pad_after
+        The zeros to add on each of the axes (N, C, spatial). A negative count crops. Axes that a
+        sequence does not reach are left alone.
+    fold
+        A factor for each spatial axis. By default nothing is folded.
+    direction
+        "fold" or "unfold".
     """
 
     def __init__(self, format: FormatLike = "NCHW", pad_before: IntsLike = (), pad_after: IntsLike = (),
@@ -89,7 +99,14 @@ cdef class TensorTransformDescriptor(Resource):
         return self.contents.output_shape(kind.contents_of(x_desc, "x_desc").shape)
 
     def output_descriptor(self, x_desc: _Described, dtype: DataTypeLike | None = None) -> _Described:
-        """The descriptor of the result, of x's class. NCHW_VECT_C needs a `dtype`, such as "int8x4"."""
+        """The descriptor of the result, of the same class as `x_desc`.
+
+        Parameters
+        ----------
+        dtype
+            The result's type, by default that of x. "NCHW_VECT_C" needs a vector type, such as
+            "int8x4".
+        """
         shape = self.output_shape(x_desc)
         if dtype is None:
             dtype = x_desc.data_type if self.format == "NCHW_VECT_C" else x_desc.dtype

@@ -36,11 +36,18 @@ cdef enum:
 cdef class DeviceArray(Memory):
     """Memory on a device, with a shape. Made by `to_device`, `empty` and `zeros`.
 
-    Slices, `reshape`, `transpose` and `view` share the memory. Strides count elements, as in
-    cuDNN. Where a method takes `stream`, the default is the one that last wrote the array.
+    Slices, `reshape`, `transpose` and `view` share the memory. Strides count elements, as in cuDNN.
 
     A typed pointer, from `cudaMalloc(nbytes, dtype)` or `as_pointer`, is the flat array from its
     address to the end of its allocation. It adds, subtracts and compares as a pointer does in C.
+
+    Notes
+    -----
+    The methods share these parameters:
+
+    stream
+        The stream on which a method's work is enqueued. By default it is the one that last wrote the
+        array.
     """
 
     layout: Layout
@@ -126,7 +133,10 @@ cdef class DeviceArray(Memory):
     def as_pointer(self, dtype: DTypeLike | None = None) -> "DeviceArray":
         """A typed pointer to the first element: C's `(T*) p`.
 
-        `dtype` is the type that it points to, by default this array's. No value is converted.
+        Parameters
+        ----------
+        dtype
+            The type that it points to, by default this array's. No value is converted.
         """
         wanted = self.layout.dtype if dtype is None else as_dtype(dtype)
         if self.allocation is None:
@@ -203,7 +213,13 @@ cdef class DeviceArray(Memory):
         return self._view_of(ghost)
 
     def reshape(self, *shape: IntsLike) -> "DeviceArray":
-        """The same elements, in row-major order, under another shape. One size may be -1."""
+        """A view of the same elements, in row-major order, under another shape. It never copies.
+
+        Parameters
+        ----------
+        *shape
+            The new sizes, as ints or as one sequence. One of them may be -1, for whatever is left.
+        """
         wanted = as_ints(shape[0] if len(shape) == 1 else shape, "shape")
         try:
             return self._view_of(self._ghost().reshape(wanted, copy=False))
@@ -219,7 +235,13 @@ cdef class DeviceArray(Memory):
         return self._view_of(Layout.packed(self.dtype, (self.size,)).at(self.ptr))
 
     def transpose(self, *axes: IntsLike) -> "DeviceArray":
-        """The axes in another order; reversed, if none is given."""
+        """A view with the axes in another order.
+
+        Parameters
+        ----------
+        *axes
+            For each axis of the view, the axis of this array that it is. By default they are reversed.
+        """
         order = as_ints(axes[0] if len(axes) == 1 else axes, "axes") if axes else None
         try:
             return self._view_of(self._ghost().transpose(order))
@@ -227,7 +249,13 @@ cdef class DeviceArray(Memory):
             raise ArgumentError(f"cannot transpose {self.shape} by {order}: {error}") from None
 
     def view(self, dtype: DTypeLike) -> "DeviceArray":
-        """The same bytes as another element type. A change of width scales the last axis."""
+        """The same bytes as another element type.
+
+        Parameters
+        ----------
+        dtype
+            That type. If its width differs, the last axis is scaled.
+        """
         wanted = as_dtype(dtype)
         try:
             ghost = self._ghost().view(wanted)
@@ -246,12 +274,25 @@ cdef class DeviceArray(Memory):
         return self.allocation.writer
 
     def fill(self, value: complex | np.generic, *, stream: StreamLike | None = None) -> Self:
-        """Set every element to a number."""
+        """Set every element to a number, and return the array.
+
+        Parameters
+        ----------
+        value
+            The number, which must be one that the array's type can hold.
+        """
         copies.fill(self, value, self._stream(stream))
         return self
 
     def copy(self, *, format: Format | None = None, stream: StreamLike | None = None) -> "DeviceArray":
-        """A dense copy, in `format` or else in this array's order of axes."""
+        """A dense copy on the same device.
+
+        Parameters
+        ----------
+        format
+            "NCHW" for row-major order, or "NHWC" for channels last. By default the axes keep their
+            order in memory.
+        """
         cdef Stream queue = self._stream(stream)
         result = new_array(self.layout.compacted() if format is None else
                            Layout.packed(self.dtype, self.shape, as_format(format)), queue)
@@ -260,10 +301,15 @@ cdef class DeviceArray(Memory):
 
     def copy_from(self, source: ArrayLike | Array, *, stream: StreamLike | None = None,
                   blocking: bool = True) -> Self:
-        """Copy in a NumPy array, or any library's array on the same device, of the same shape.
+        """Copy values into the array, and return it.
 
-        Host values are converted to this array's dtype, but not from floats to ints. With
-        `blocking=False` a pinned source is read later, so leave it alone until then.
+        Parameters
+        ----------
+        source
+            A NumPy array, or any library's array on the same device, of the same shape. Host values are
+            converted to this array's type, but not from floats to ints.
+        blocking
+            With False, a pinned source is read later, so leave it alone until then.
         """
         cdef Stream queue = self._stream(stream)
         if isinstance(source, (np.ndarray, np.generic, list, tuple)):
@@ -284,7 +330,12 @@ cdef class DeviceArray(Memory):
                 blocking: bool = True) -> np.ndarray[Any, Any]:
         """A NumPy copy, made after all work on the array. It has the same order of axes in memory.
 
-        With `blocking=False` and a pinned `out` of the same strides, the copy is only enqueued.
+        Parameters
+        ----------
+        out
+            A NumPy array of the same type and shape to fill and return. By default it is a new one.
+        blocking
+            With False and a pinned `out` of the same strides, the copy is only enqueued.
         """
         cdef Stream queue = self._stream(stream)
         cdef View* view = &self.geometry
@@ -437,20 +488,46 @@ def array_at(address: int, layout: Layout, device: int, owner: object = None) ->
 
 def empty(shape: IntsLike, dtype: DTypeLike = "float32", *, device: DeviceLike | None = None,
           stream: StreamLike | None = None, format: Format = "NCHW") -> DeviceArray:
-    """An uninitialised array. `shape` is (N, C, spatial) in either `format`."""
+    """An uninitialised `DeviceArray`.
+
+    Parameters
+    ----------
+    shape
+        The size of each axis. For images it is (N, C, spatial), in either format.
+    format
+        "NCHW" for row-major order, or "NHWC" to store axis 1 innermost.
+    """
     layout = Layout.packed(as_dtype(dtype), as_shape(shape), as_format(format))
     return new_array(layout, to_stream(stream, device))
 
 
 def zeros(shape: IntsLike, dtype: DTypeLike = "float32", *, device: DeviceLike | None = None,
           stream: StreamLike | None = None, format: Format = "NCHW") -> DeviceArray:
-    """An array of zeros. `shape` is (N, C, spatial) in either `format`."""
+    """A `DeviceArray` of zeros.
+
+    Parameters
+    ----------
+    shape
+        The size of each axis. For images it is (N, C, spatial), in either format.
+    format
+        "NCHW" for row-major order, or "NHWC" to store axis 1 innermost.
+    """
     return empty(shape, dtype, device=device, stream=stream, format=format).fill(0, stream=stream)
 
 
 def to_device(array: ArrayLike, dtype: DTypeLike | None = None, *, device: DeviceLike | None = None,
               stream: StreamLike | None = None, format: Format = "NCHW") -> DeviceArray:
-    """A copy of a NumPy array, of the same shape, laid out in `format` and converted to `dtype`."""
+    """A copy of host values as a `DeviceArray` of the same shape.
+
+    Parameters
+    ----------
+    array
+        A NumPy array, or anything that NumPy makes one of.
+    dtype
+        The type to convert to, by default the array's own. Floats are not converted to ints.
+    format
+        "NCHW" for row-major order, or "NHWC" to store axis 1 innermost.
+    """
     host = as_numpy(array)
     result = empty(host.shape, host.dtype.newbyteorder("=") if dtype is None else dtype,
                    device=device, stream=stream, format=format)
@@ -468,7 +545,15 @@ cdef class _Pinned:
 
 def empty_pinned(shape: IntsLike, dtype: DTypeLike = "float32", *, device: DeviceLike | None = None,
                  format: Format = "NCHW") -> np.ndarray[Any, Any]:
-    """An uninitialised NumPy array in page-locked memory, for fast and asynchronous copies."""
+    """An uninitialised NumPy array in page-locked memory, for fast and asynchronous copies.
+
+    Parameters
+    ----------
+    shape
+        The size of each axis. For images it is (N, C, spatial), in either format.
+    format
+        "NCHW" for row-major order, or "NHWC" to store axis 1 innermost.
+    """
     cdef _Pinned block = _Pinned()
     layout = Layout.packed(as_dtype(dtype), as_shape(shape), as_format(format))
     block.device = devices.resolve(device)

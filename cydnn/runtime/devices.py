@@ -91,7 +91,13 @@ def device_count() -> int:
 def set_device(device: DeviceLike | None) -> None:
     """Set the default device of this thread; on the main thread, of all that have not set one.
 
-    None goes back to `CYDNN_DEVICE`, or GPU 0. No other library's current device changes.
+    No other library's current device changes.
+
+    Parameters
+    ----------
+    device
+        A GPU's number, any library's device, or "cpu" for the reference device. None goes back to
+        `CYDNN_DEVICE`, or GPU 0.
     """
     ordinal = None if device is None else resolve(device)
     if threading.current_thread() is threading.main_thread():

@@ -50,6 +50,11 @@ cdef class CudaGraph:
     It keeps their arrays, plans and workspaces alive, and a launch is ordered against other
     streams as the calls would be. Descriptors and scalars are fixed at the capture. So are
     addresses: a launch raises `StateError` if an array has moved to other memory.
+
+    Parameters
+    ----------
+    stream
+        The stream that it launches on by default. A graph that is made directly is empty.
     """
 
     cdef void* executable
@@ -103,7 +108,13 @@ cdef class CudaGraph:
         self.kept[id(thing)] = thing
 
     def launch(self, stream: StreamLike | None = None) -> None:
-        """Run the graph on `stream`; by default the one that the handle had before the capture."""
+        """Enqueue all the recorded work.
+
+        Parameters
+        ----------
+        stream
+            The stream to run on. By default it is the one that the handle had before the capture.
+        """
         cdef int status
         cdef _Use use
         if self.executable == NULL and self.steps is None:

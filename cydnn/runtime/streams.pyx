@@ -65,8 +65,15 @@ cdef bint any_capture() except -1:
 cdef class Stream:
     """A queue of work on one device.
 
-    `Stream()` makes a new one that does not wait for the default stream, unless it is `blocking`.
-    `Stream.from_handle` wraps one from elsewhere. On the reference device all work is done at once.
+    `Stream()` makes a new one, and `Stream.from_handle` wraps one from elsewhere. On the reference
+    device all work is done at once.
+
+    Parameters
+    ----------
+    priority
+        CUDA's priority. A lower number is more urgent, so -1 goes before the default of 0.
+    blocking
+        Whether its work and that of the legacy default stream wait for each other.
     """
 
     _ordinal: int  # the GPU's number, or `devices.CPU`
@@ -90,8 +97,15 @@ cdef class Stream:
 
     @staticmethod
     def from_handle(stream: StreamLike | None, device: DeviceLike | None = None) -> "Stream":
-        """A stream of PyTorch, CuPy, Numba or cuda.core, a `cudaStream_t` as an int, or None for
-        the default stream. The object is kept alive; an int must outlive the arrays used on it.
+        """Wrap a stream from elsewhere.
+
+        Parameters
+        ----------
+        stream
+            A stream of PyTorch, CuPy, Numba or cuda.core, which is kept alive; a `cudaStream_t` as an
+            int, which must outlive the arrays used on it; or None for the default stream.
+        device
+            The device whose default stream is meant. For any other stream it is only checked.
         """
         return to_stream(stream, device)
 
@@ -127,7 +141,14 @@ cdef class Stream:
         faults.check(self._ordinal)
 
     def wait(self, other: Event | StreamLike | None) -> None:
-        """Make later work on this stream wait for an `Event`, or for all now on another stream."""
+        """Make later work on this stream wait. The host does not wait.
+
+        Parameters
+        ----------
+        other
+            An `Event` to wait for, or a stream, for all the work that is now on it. None is the default
+            stream.
+        """
         cdef bint pushed
         if type(other) is not Event:
             other = to_stream(other, None if isinstance(other, Stream) else self.device).record()
@@ -287,7 +308,13 @@ cdef Stream to_stream(object stream, object device):
 
 @cython.final
 cdef class Event:
-    """A point in a stream, to wait for or to time."""
+    """A point in a stream, to wait for or to time.
+
+    Parameters
+    ----------
+    timing
+        Whether it records its time, as `seconds_since` needs. An event without that is cheaper.
+    """
 
     def __init__(self, device: DeviceLike | None = None, *, timing: bool = True) -> None:
         cdef bint pushed
@@ -327,7 +354,13 @@ cdef class Event:
         return status != NOT_READY and check(status, "cuEventQuery") == 0
 
     def record(self, stream: StreamLike | None = None) -> Self:
-        """Place the event after all that is now on a stream."""
+        """Place the event after all that is now on a stream, and return it.
+
+        Parameters
+        ----------
+        stream
+            Any library's stream. By default it is the device's default stream.
+        """
         self._usable()
         return self._record(to_stream(stream, self.device))
 
@@ -352,7 +385,13 @@ cdef class Event:
             release_finished()
 
     def seconds_since(self, start: Event) -> float:
-        """The device's time from `start` to this event. Waits for both."""
+        """The device's time from another event to this one. It waits for both.
+
+        Parameters
+        ----------
+        start
+            The earlier event, on the same device. Both must have timing, and must have been recorded.
+        """
         if type(start) is not Event or (<Event> start)._ordinal != self._ordinal:
             raise ArgumentTypeError(f"start must be an Event on the same device, not {start!r}")
         for event in (start, self):

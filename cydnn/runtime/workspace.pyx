@@ -35,11 +35,17 @@ def as_limit(limit: object, name: str) -> int | None:
 
 @cython.final
 cdef class Workspace:
-    """Scratch memory for cuDNN, grown on demand up to `limit` bytes.
+    """Scratch memory for cuDNN, which grows on demand.
 
     It has one buffer for each handle and stream that use it, and one for each graph capture.
-    `allocator(nbytes)`, if given, returns a buffer as an array of any library, so that the memory
-    can come from that library's pool.
+
+    Parameters
+    ----------
+    limit
+        The most bytes that one buffer may have. Plans are chosen to fit it. By default there is none.
+    allocator
+        A function that takes a number of bytes, and returns a buffer as an array of any library, so
+        that the memory can come from that library's pool. By default it comes from cydnn's.
     """
 
     def __cinit__(self):
@@ -67,7 +73,13 @@ cdef class Workspace:
 
     def get(self, nbytes: int, *, device: DeviceLike | None = None,
             stream: StreamLike | None = None) -> DeviceArray | Any:
-        """A buffer of at least `nbytes` for a `capi` call on `stream`; good until the next `get`."""
+        """A buffer for a `capi` call on `stream`. It is good until the next `get`.
+
+        Parameters
+        ----------
+        nbytes
+            The least size that it must have.
+        """
         cdef Stream queue = to_stream(stream, device)
         size = as_limit(as_int(nbytes, "nbytes"), "nbytes")
         key = None, queue, capture_of(queue)

@@ -22,8 +22,27 @@ GPU_NOISE, HOST_NOISE = 0.01, 0.1
 class Candidate:
     """One way to run a problem. Times are in seconds, and None if it was not timed.
 
-    `spread` is the interquartile range of the GPU times. `heuristic_rank` counts from 0 through
-    the ways that ran, in cuDNN's order of preference. `error` is relative, against float64.
+    Parameters
+    ----------
+    choice
+        The name of the way, such as an `Engine`. It can be passed as `algo`.
+    math_type
+        The math type that it runs with, as the C constant.
+    notes
+        Words for its properties, such as "tensor_core" and "nondeterministic".
+    workspace_size
+        The bytes of workspace that it needs.
+    gpu_time, spread
+        The median of its times on the GPU, and their interquartile range.
+    host_time
+        The time that the host takes to enqueue it.
+    heuristic_rank
+        Its place, counted from 0, among the ways that ran, in the order in which they are tried without
+        a search.
+    error
+        Its relative error against float64, if the search checked that.
+    refusal
+        The reason why it does not run or may not serve, or else None.
     """
 
     choice: Choice

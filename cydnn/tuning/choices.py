@@ -27,7 +27,15 @@ _KNOB_NAMES = {
 
 
 class Algorithm(NamedTuple):
-    """A legacy algorithm with its math type. One means little without the other."""
+    """A legacy algorithm with its math type. One means little without the other.
+
+    Parameters
+    ----------
+    algo
+        The algorithm's constant, such as `CUDNN_CONVOLUTION_FWD_ALGO_GEMM`.
+    math_type
+        The math type that it runs with, as the C constant.
+    """
 
     algo: IntEnum
     math_type: t.cudnnMathType_t
@@ -58,7 +66,15 @@ class Algorithm(NamedTuple):
 
 
 class OwnKernel(NamedTuple):
-    """One of cydnn's kernels, and its knobs as (name, value)."""
+    """One of cydnn's kernels, as a way to run a problem.
+
+    Parameters
+    ----------
+    kernel
+        Its name, as a search's table gives it without the word "kernel".
+    knobs
+        Its settings, as pairs of a name and an int.
+    """
 
     kernel: str
     knobs: tuple[tuple[str, int], ...] = ()
@@ -83,7 +99,13 @@ class OwnKernel(NamedTuple):
 
 
 class Cublas(NamedTuple):
-    """One product by cuBLAS, for a convolution whose window is one pixel."""
+    """One product by cuBLAS, for a convolution whose window is one pixel.
+
+    Parameters
+    ----------
+    math_type
+        The math type that it runs with, as the C constant.
+    """
 
     math_type: t.cudnnMathType_t
 
@@ -107,7 +129,17 @@ class Cublas(NamedTuple):
 
 
 class CublasLt(NamedTuple):
-    """An algorithm of cuBLASLt, and the parts of its configuration that are not 0, as (name, value)."""
+    """An algorithm of cuBLASLt, as a way to run a product.
+
+    Parameters
+    ----------
+    number
+        The algorithm's id in cuBLASLt.
+    knobs
+        The parts of its configuration that are not 0, as pairs of a name and an int.
+    math_type
+        The math type that it runs with, as the C constant.
+    """
 
     number: int
     knobs: tuple[tuple[str, int], ...]
@@ -135,7 +167,15 @@ class CublasLt(NamedTuple):
 
 
 class Repacked(NamedTuple):
-    """A choice that runs on packed copies, for strides that nothing in cuDNN takes."""
+    """A choice that runs on packed copies, for strides that nothing in cuDNN takes.
+
+    Parameters
+    ----------
+    format
+        The format of the copies, "NCHW" or "NHWC".
+    choice
+        The way that runs on them.
+    """
 
     format: str
     choice: Choice
@@ -160,7 +200,13 @@ class Repacked(NamedTuple):
 
 
 class Unfused(NamedTuple):
-    """The choice of a convolution or a product, with separate kernels for what follows it."""
+    """The choice of a convolution or a product, with separate kernels for what follows it.
+
+    Parameters
+    ----------
+    choice
+        The way that runs the convolution or the product alone.
+    """
 
     choice: Choice
 
@@ -184,7 +230,15 @@ class Unfused(NamedTuple):
 
 
 class Rewritten(NamedTuple):
-    """A choice for an equal problem, which the rewrite of this name gives."""
+    """A choice that runs an equal problem in the place of the one that was given.
+
+    Parameters
+    ----------
+    rewrite
+        The name of the rewrite that gives that problem, as in a search's table.
+    choice
+        The way that runs it.
+    """
 
     rewrite: str
     choice: Choice

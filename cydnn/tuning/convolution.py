@@ -67,6 +67,15 @@ class ConvolutionProblem(Problem):
     """One direction of a convolution, with its tensors. Make one with `of`.
 
     It needs no descriptors, so it also takes tensors of 2^31 elements and more.
+
+    Parameters
+    ----------
+    direction
+        "forward", "backward_data" or "backward_filter".
+    conv
+        The settings, as the `contents` of a `ConvolutionDescriptor`.
+    x, w, y
+        The input, the filters and the output of the forward pass, each as a descriptor's `contents`.
     """
 
     direction: str
@@ -103,7 +112,21 @@ class ConvolutionProblem(Problem):
         math_type: MathTypeLike = "default",
         filter_format: FormatLike | None = None,
     ) -> Self:
-        """From the shapes (N, C, spatial) and (K, C / groups, window), with packed tensors."""
+        """The problem for packed tensors of these shapes.
+
+        Parameters
+        ----------
+        input, filter
+            The shapes (N, C, spatial) of x and (K, C / groups, window) of w, in any direction.
+        format
+            That of the tensors: "NCHW", which is the default, or "NHWC".
+        direction
+            "forward", "backward_data" or "backward_filter".
+        padding, stride, dilation, groups, mode, compute_type, math_type
+            These are as in `ConvolutionDescriptor`, except that ints are summed in int32 by default.
+        filter_format
+            That of the filters, by default `format`.
+        """
         x = Tensor.of(input, dtype, format)
         w = Filter.of(filter, dtype, format if filter_format is None else filter_format)
         check_shape(x.shape, 3)

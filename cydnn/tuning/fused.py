@@ -59,7 +59,19 @@ _LEGACY = c.CUDNN_CONVOLUTION_FWD_ALGO_IMPLICIT_PRECOMP_GEMM
 
 @dataclass(frozen=True)
 class FusedConvolutionProblem(GraphBacked):
-    """y = f(alpha1 * conv(x, w) + alpha2 * z + bias). Its plans take (x, w, bias, z, y), or no z."""
+    """y = f(alpha1 * conv(x, w) + alpha2 * z + bias). Its plans take (x, w, bias, z, y), or no z.
+
+    Make one with `of`.
+
+    Parameters
+    ----------
+    convolution
+        The `ConvolutionProblem` of the forward pass.
+    bias
+        The `contents` of the bias's descriptor.
+    epilogue
+        The activation f, alpha1 and alpha2. Without a residual, alpha2 is None.
+    """
 
     convolution: ConvolutionProblem
     bias: Tensor
@@ -81,9 +93,21 @@ class FusedConvolutionProblem(GraphBacked):
         alpha2: float = 1.0,
         **settings: Unpack[ConvolutionSettings],
     ) -> Self:
-        """From the arguments of `ConvolutionProblem.of`, and what follows the convolution.
+        """The problem for packed tensors of these shapes.
 
-        `activation` is a mode of `ActivationDescriptor`, or None, with `coef` its ceiling or scale.
+        Parameters
+        ----------
+        input, filter, dtype, format, **settings
+            These are as in `ConvolutionProblem.of`, which also has `padding`, `stride` and the other
+            settings. There is no `direction`.
+        activation
+            The function f, as a mode of `ActivationDescriptor`, or None for no function.
+        coef
+            The ceiling of "clipped_relu", the factor of "elu", or the `swish_beta` of "swish".
+        residual
+            Whether z is added.
+        alpha1, alpha2
+            The factors of the convolution and of the residual.
         """
         plain = ConvolutionProblem.of(input, filter, dtype, format, direction="forward", **settings)
         y, mode = plain.y, activations.MODE.member("identity" if activation is None else activation)

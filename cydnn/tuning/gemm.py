@@ -75,11 +75,38 @@ def usual_result_type(dtype: str, has_epilogue: bool) -> np.dtype[Any]:
 class GemmProblem(Problem):
     """c = op(a) op(b) on packed, row-major arrays, where c is m by n. Make one with `of`.
 
-    `transpose` has a T for each of a and b that is stored transposed: a as (k, m), b as (n, k). With
-    a `batch` above 1, all three have it as their first axis. A plan takes (a, b, c).
+    A plan takes (a, b, c).
 
     In full, c = activation(scale_a * scale_b * op(a) op(b) + bias), and a plan takes those of
     scale_a, scale_b and bias that the problem has, in that order, before c.
+
+    Parameters
+    ----------
+    m, n, k
+        The sizes: op(a) is (m, k), and op(b) is (k, n).
+    dtype
+        The type of a: float16, bfloat16, float32, float64, an fp8 type or int8.
+    transpose
+        "NN", "NT", "TN" or "TT". It has a T for each of a and b that is stored transposed: a as (k, m),
+        and b as (n, k).
+    batch
+        The number of products. If it is above 1, it is the first axis of a, b and c.
+    math_type
+        As for a convolution, float32 may be rounded to TF32 unless it is "fma".
+    b_dtype, out_dtype
+        The types of b and of c, or None for that of a. Only in fp8 may b's differ from a's.
+    scale_a
+        "tensor" for one float32 factor, "row" for one for each row of c, or None.
+    scale_b
+        "tensor" for one float32 factor, "column" for one for each column of c, or None.
+    bias
+        Whether n elements of c's type are added to each row.
+    activation
+        "relu", "gelu", "gelu_tanh", "silu" or None.
+    fast_accumulation
+        Whether a whole sum of fp8 is left to the tensor cores, which keep fewer bits of it.
+    strides
+        Those of op(a), op(b) and c, each with an axis for the batch, or None if they are packed.
     """
 
     m: int
@@ -154,11 +181,13 @@ class GemmProblem(Problem):
         activation: str | None = None,
         fast_accumulation: bool = False,
     ) -> Self:
-        """As for a convolution, float32 may be rounded to TF32 unless `math_type` is "fma".
+        """Check the sizes and settings, which the class describes, and fill in their defaults.
 
-        `scale_a` is "tensor" for one float32, or "row" for one for each row of c, and `scale_b` is
-        "tensor" or "column". The bias has c's type, and n elements. The types, the activations and
-        `fast_accumulation` are as in `blas.matmul`.
+        Parameters
+        ----------
+        out_dtype
+            The type of c. By default it is that of a; but fp8 gives bfloat16, and int8 gives int32, or
+            float32 with a scale, a bias or an activation.
         """
         name, has_bias = as_dtype(dtype).name, as_flag(bias, "bias")
         if out_dtype is None:

@@ -48,7 +48,18 @@ _FOLDING = "folding axes"
 class GraphProblem(Problem):
     """Operations in an order that computes each tensor before its use. Make one with `of`.
 
-    `tensors` are the inputs, the outputs, the constants, and then those that are never stored.
+    Parameters
+    ----------
+    operands
+        The names of the inputs, and then of the outputs.
+    outputs
+        How many of those are outputs.
+    constants
+        The numbers that are fixed in the graph.
+    tensors
+        The layouts of the inputs, the outputs, the constants, and then those that are never stored.
+    nodes
+        The operations, each with the numbers of its inputs and outputs among `tensors`.
     """
 
     operands: tuple[str, ...] = field()
@@ -61,9 +72,14 @@ class GraphProblem(Problem):
 
     @classmethod
     def of(cls, inputs: Tensors, outputs: Tensors, *, math_type: MathTypeLike | None = None) -> Self:
-        """All that computes `outputs` from `inputs`, which are tensors of `cydnn.graph`.
+        """The problem of all that computes `outputs` from `inputs`.
 
-        `math_type` is by default that of its convolution.
+        Parameters
+        ----------
+        inputs, outputs
+            A tensor of `cydnn.graph`, or a list of them. A plan takes their arrays in this order.
+        math_type
+            As in `ConvolutionDescriptor`. By default it is that of the graph's convolution.
         """
         inputs, outputs = _listed(inputs, "inputs"), _listed(outputs, "outputs")
         steps = numbering.steps_to(outputs)
@@ -129,7 +145,13 @@ class GraphProblem(Problem):
         return replace(self, **numbering.expanded(self._numbered, len(self.operands))._asdict())
 
     def evaluate(self, *inputs: ArrayLike) -> list[Array]:
-        """The outputs in float64, from NumPy arrays, with no rounding between the operations."""
+        """The outputs in float64, from NumPy arrays, with no rounding between the operations.
+
+        Parameters
+        ----------
+        *inputs
+            A NumPy array for each of the graph's inputs, in their order.
+        """
         first_output = len(self.operands) - self.outputs
         given, wanted = [np.shape(x) for x in inputs], [x.shape for x in self.layouts[:first_output]]
         if given != wanted:
@@ -149,7 +171,13 @@ class GraphProblem(Problem):
         return [Sample((), values, output) for output, values in enumerate(outputs)]
 
     def lowered(self, handle: Handle, alignment: int) -> LoweredGraph:
-        """The backend's descriptors."""
+        """The graph as descriptors of cuDNN's backend.
+
+        Parameters
+        ----------
+        alignment
+            The number of bytes that the address of every array will be a multiple of.
+        """
         stored = len(self.operands)
         safe = replace(self, tensors=hazards.safe_tensors(self))
         plain = numbering.turned_inputs(safe._expanded._numbered, stored - self.outputs, stored)

@@ -78,6 +78,13 @@ cdef class Plan:
     Call it with the problem's operands: (x, w, y), (w, dy, dx) or (x, dy, dw) for a convolution,
     and a graph's inputs and then its outputs. Plans come from a search's results, or from a
     problem's `plan`.
+
+    Parameters
+    ----------
+    problem
+        What it computes. Its `operands` name the arrays of a call.
+    candidate
+        The row of the way that it runs, which must not be a refused one.
     """
 
     cdef readonly object handle, problem, candidate
@@ -92,7 +99,15 @@ cdef class Plan:
 
     def __call__(self, *arrays: Buffer, alpha: float = 1.0, beta: float = 0.0,
                  workspace: Workspace | Array | None = None, handle: Handle | None = None) -> None:
-        """Compute output = alpha * result + beta * output, on `handle` if given."""
+        """Compute output = alpha * result + beta * output.
+
+        Parameters
+        ----------
+        *arrays
+            The arrays that the problem's `operands` name, laid out as its `layouts` say.
+        handle
+            The handle to run on. By default it is the plan's own.
+        """
         self.routine.on((self.handle if handle is None else handle, workspace, alpha, beta) + arrays,
                         self.key, False)
 

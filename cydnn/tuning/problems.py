@@ -85,11 +85,19 @@ class Problem(ABC):
         deterministic: bool = False,
         workspace_limit: int | None = None,
     ) -> Plan:
-        """A plan for `choice`; or else the searched winner, or the heuristics' first."""
+        """A `Plan`, which runs the problem when it is called with its arrays.
+
+        Parameters
+        ----------
+        choice
+            The way to run it: a row of a search, a `Plan`, a choice such as an `Engine`, or a legacy
+            algorithm's constant. By default it is the winner of a search, or else the way that is
+            likeliest to be fast.
+        """
         return Plan(handle, self, planner.choose(handle, self, choice, deterministic, workspace_limit))
 
     def search(self, handle: Handle, **options: Unpack[SearchOptions]) -> SearchResults:
-        """Time every way to run the problem. The options are those of `cydnn.search`."""
+        """Time every way to run the problem, and return `SearchResults`."""
         return search(handle, self, **options)
 
     @abstractmethod
@@ -144,14 +152,25 @@ def search(
 ) -> SearchResults:
     """Rank the ways to run a problem, on scratch arrays of random numbers.
 
-    Later calls with no `algo` use the winner, on every handle of this process.
+    It returns `SearchResults`. Later calls with no `algo` use the winner, on every handle of this
+    process.
 
-    - `workspace_limit`: the most bytes that a way may need.
-    - `deterministic`: only ways that give the same bits on every run.
-    - `time_budget`: after this many seconds, and one way that ran, no more are tried.
-    - `check`: compare each result with the float64 reference. A wrong one is refused.
-    - `cold`: flush the L2 cache before each timed run.
-    - `refresh`: search even if the cache that is in use has this search.
+    Parameters
+    ----------
+    problem
+        What to compute, such as `ConvolutionProblem.of(...)` gives.
+    workspace_limit
+        The most bytes that a way may need. The handle's own limit holds too.
+    deterministic
+        Whether to try only ways that give the same bits on every run.
+    time_budget
+        After this many seconds, and one way that ran, no more are tried. By default all are.
+    check
+        Whether to compare each result with the float64 reference. A wrong one is refused.
+    cold
+        Whether to flush the L2 cache before each timed run.
+    refresh
+        Whether to search even if the cache that is in use has this search.
     """
     if not isinstance(problem, Problem):
         raise ArgumentTypeError(

@@ -18,7 +18,16 @@ if TYPE_CHECKING:
 class SearchResults(Sequence[Candidate]):
     """A search's candidates, best first and the refused last. `print` it for a table.
 
-    If it is `saved`, it came from a cache, which has only the rows that win under some terms.
+    Parameters
+    ----------
+    handle, problem
+        What was searched, and on which handle. The plans of its rows belong to them.
+    rows
+        The candidates, in their order.
+    seconds
+        How long the search took.
+    saved
+        Whether it came from a cache, which has only the rows that win under some terms.
     """
 
     def __init__(
@@ -59,14 +68,26 @@ class SearchResults(Sequence[Candidate]):
         return next((row for row in self if row.heuristic_rank == 0), None)
 
     def plan(self, row: int | Candidate) -> Plan:
-        """Any row that ran, ready to call."""
+        """Any row that ran, ready to call.
+
+        Parameters
+        ----------
+        row
+            A `Candidate` of this search, or its index.
+        """
         return Plan(self.handle, self.problem, row if isinstance(row, Candidate) else self[row])
 
     def __repr__(self) -> str:
         return self.table()
 
     def table(self, top: int | None = None) -> str:
-        """The first `top` rows, and the refusals grouped by their reason."""
+        """The rows as text, and then the refusals, grouped by their reason.
+
+        Parameters
+        ----------
+        top
+            How many of the best rows to show. By default it is all of them.
+        """
         nbytes = sum(layout.nbytes for layout in self.problem.layouts)
         ran = [row for row in ranked(self, self.problem.flops, nbytes) if row.ok]
         lines = [f"{self.problem} on {self.device_name}" + (" (saved)" if self.saved else "")]

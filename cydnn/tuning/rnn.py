@@ -60,6 +60,15 @@ class RNNProblem(Problem):
 
     The states begin as zeros. A plan takes (x, w, y), or for training (x, w, dy, dw), where w and
     dw are weight spaces, and y and dx go to the workspace.
+
+    Parameters
+    ----------
+    direction
+        "forward" for inference, or "training" for all three passes.
+    rnn, x
+        The `contents` of an `RNNDescriptor` and of an `RNNDataDescriptor`.
+    algos
+        The constants of the algorithms that a search tries.
     """
 
     direction: str
@@ -89,9 +98,21 @@ class RNNProblem(Problem):
         algos: Algos | None = None,
         **settings: Unpack[RNNSettings],
     ) -> Self:
-        """For `batch` sequences of `steps`. The settings are `RNNDescriptor`'s, as `bidirectional`.
+        """The problem for a batch of sequences of one length.
 
-        `algos` limits the search, since "persist_dynamic" takes seconds to compile.
+        Parameters
+        ----------
+        cell, input_size, hidden_size, layers
+            These are as in `RNNDescriptor`.
+        batch, steps
+            The number of sequences, and their length.
+        direction
+            "forward" for inference, or "training" for all three passes.
+        algos
+            The word or words for the algorithms that a search tries, by default all. Leaving out
+            "persist_dynamic" saves the seconds that it takes to compile.
+        **settings
+            More keywords of `RNNDescriptor`, such as `bidirectional`.
         """
         rnn = RNN.of(cell, input_size, hidden_size, layers, dtype=dtype, **settings)
         batch, steps = as_int(batch, "batch"), as_int(steps, "steps")

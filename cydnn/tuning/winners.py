@@ -36,10 +36,15 @@ os.register_at_fork(after_in_child=_after_fork)
 
 
 def use_cache(path: str | bytes | os.PathLike[str] | None) -> None:
-    """Start on the winners saved in a file, and save later searches there. None stops that.
+    """Start on the winners saved in a file, and save later searches there.
 
     It takes the place of the file that `CYDNN_CACHE` names. A path that cannot be read, or a file
     that is corrupt or of a newer format, raises `CacheError` and is left as it is.
+
+    Parameters
+    ----------
+    path
+        The JSON file, which need not exist yet. None stops the use of any file.
     """
     global _file, _file_chosen
     with _lock:

@@ -33,7 +33,15 @@ class Dropout(NamedTuple):
 
 
 class DropoutState(NamedTuple):
-    """A `DropoutDescriptor` at one moment, in host memory. It pickles."""
+    """A `DropoutDescriptor` at one moment, in host memory. It pickles.
+
+    Parameters
+    ----------
+    probability, seed
+        The descriptor's settings.
+    states
+        The bytes of the generator's states, or None if it had none.
+    """
 
     probability: float
     seed: int

@@ -108,10 +108,15 @@ def _stop_delivering() -> None:
 
 
 def enable_logging(level: int | None = logging.WARNING, logger: logging.Logger | None = None) -> None:
-    """Send cuDNN's records of `level` and above to `logger`, by default the one named "cydnn".
+    """Send cuDNN's log to Python's `logging`.
 
-    `logging.INFO` gives every call with its arguments, those of other libraries too, and is slow.
-    None stops it.
+    Parameters
+    ----------
+    level
+        The lowest level of the records to send. `logging.INFO` gives every call with its arguments,
+        those of other libraries too, and is slow. None stops the log.
+    logger
+        The logger that gets them, by default the one named "cydnn".
     """
     if level is None:
         return cudnnSetCallback(0, None, None)

@@ -69,6 +69,40 @@ class AttentionProblem(Problem):
     """o = softmax(scale q kᵀ + bias) v, or its gradients. Make one with `of`.
 
     A plan takes the arrays that `operands` names, which are those of `SDPADescriptor`.
+
+    Parameters
+    ----------
+    batch, heads
+        The number of sequences, and of the heads of q.
+    key_heads
+        The number of the heads of k and v, which divides `heads`. In `of` it is `heads` by default.
+    queries, keys
+        The lengths of q and of k. In `of`, `keys` is `queries` by default.
+    head_size, value_size
+        The size of a head in q and k, and in v. In `of` they are equal by default.
+    dtype
+        "float16", "bfloat16", "float32", "float64" or "float8_e4m3fn".
+    direction
+        "forward" or "backward".
+    statistics
+        Whether the forward pass writes what the backward pass needs.
+    causal, window, scale, dropout
+        These are as in `SDPADescriptor`.
+    bias
+        The shape of a bias or mask, with four sizes that broadcast to (batch, heads, queries, keys).
+        None means that there is none.
+    bias_dtype
+        Its type: "bool", "float32", or that of q, which is the default in `of`.
+    bias_gradient
+        Whether the backward pass writes the bias's gradient too.
+    lengths
+        The side whose lengths are given on the device: "queries", "keys", "both" or None.
+    tokens
+        For a ragged batch, the rows of q and of k. `queries` and `keys` are then the longest lengths.
+    pages
+        For a paged cache, the number of pages and their size.
+    strides
+        Pairs of a name and its strides, for the arrays that are not row-major.
     """
 
     batch: int
@@ -121,15 +155,15 @@ class AttentionProblem(Problem):
         order: Literal["BHSD", "BSHD"] = "BHSD",
         strides: Mapping[str, IntsLike] | None = None,
     ) -> Self:
-        """From the sizes, and the settings of `SDPADescriptor`. k's sizes default to q's.
+        """Check the sizes and settings, which the class describes, and fill in their defaults.
 
-        - `statistics`: whether forward writes what backward needs.
-        - `bias`: its shape, which broadcasts to (batch, heads, queries, keys).
-        - `lengths`: the side whose lengths are given on the device.
-        - `tokens`: for a ragged batch, the rows of q and of k. The lengths are then the longest.
-        - `pages`: for a paged cache, their number and their size.
-        - `order`: that of the axes of q, k, v, o and their gradients in memory.
-        - `strides`: those of any array, by its name.
+        Parameters
+        ----------
+        order
+            The order in memory of the axes of q, k, v, o and their gradients: "BHSD", or "BSHD" to have
+            the heads of each position together.
+        strides
+            A mapping from the name of any array to its strides, which take the place of `order`.
         """
         check_choice(direction, "direction", ("forward", "backward"))
         check_choice(order, "order", ("BHSD", "BSHD"))
@@ -382,7 +416,14 @@ class AttentionProblem(Problem):
     def plan(
         self, handle: Handle, choice: ChoiceLike | None = None, **terms: Unpack[PlanOptions]
     ) -> Plan:
-        """A plan for `choice`; or else the searched winner, or the first for these very lengths."""
+        """A `Plan` for these very lengths, which runs the problem when it is called with its arrays.
+
+        Parameters
+        ----------
+        choice
+            A row of a search, a `Plan`, or a choice such as an `Engine`. By default it is the winner of
+            a search, or else the first way that runs.
+        """
         buckets.give_own_plan(self)
         return super().plan(handle, choice, **terms)
 

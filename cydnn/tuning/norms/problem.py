@@ -74,6 +74,29 @@ class NormalizationProblem(Problem):
     Make one with `of`. Forward takes x, weight and bias, and writes y, mean and invstd. Backward takes
     dy, x, weight, mean and invstd, and writes dx, dweight and dbias. `operands` names those that a
     problem has.
+
+    Parameters
+    ----------
+    norm
+        "layer" or "rms" over the last axis, or "group" or "batch" of (N, C, ...). "rms" takes the mean
+        to be 0.
+    input
+        The shape of x.
+    format
+        "NCHW", or for "group" and "batch" also "NHWC".
+    groups
+        The number of groups, which divides C. "group" needs it, and no other norm takes it.
+    direction
+        "forward" or "backward".
+    epsilon
+        A small number that is added to the variance.
+    weight, bias
+        Whether there is a weight, and a bias.
+    statistics
+        Whether the forward pass writes the mean and invstd, as "batch" always does. They are float64 if
+        x is, and else float32.
+    parameter_dtype
+        The type of the weight and the bias: that of x, or that of the statistics.
     """
 
     norm: str
@@ -105,12 +128,16 @@ class NormalizationProblem(Problem):
         statistics: bool = False,
         parameter_dtype: DTypeLike | None = None,
     ) -> Self:
-        """`norm` is "layer" or "rms" over the last axis, or "group" or "batch" of (N, C, ...).
+        """Check the settings, which the class describes, and fill in their defaults.
 
-        "rms" takes the mean to be 0. `bias` is by default whether there is a `weight`, and for "rms"
-        False. With `statistics`, forward writes the mean and invstd, as "batch" always does. They are
-        float32 or float64, which parameters may be too. Those are by default of x's type, except for
-        "batch". `epsilon` is by default that of the function in `functional`.
+        Parameters
+        ----------
+        epsilon
+            By default it is 1e-5, and for "rms" the machine epsilon of the statistics' type.
+        bias
+            By default there is one if there is a weight, except for "rms".
+        parameter_dtype
+            By default it is the type of x, and for "batch" that of the statistics.
         """
         check_choice(norm, "norm", NORMS)
         check_choice(direction, "direction", ("forward", "backward"))

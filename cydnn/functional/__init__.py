@@ -1,8 +1,30 @@
 """One call on arrays, with the descriptors, the output, the plan and the workspace found behind it.
 
-Names and arguments are PyTorch's. Inputs are any library's arrays on the device, with any strides, and
-results are `DeviceArray`s in the input's memory format. Every function takes `out=`, an array for its
-first result, and `handle=`, by default the thread's own, which follows the arrays' stream.
+Names and arguments are PyTorch's. Inputs are any library's arrays on the device, with any strides, in
+float16, bfloat16, float32 or float64.
+
+Where their own text does not say otherwise, the names here share these parameters:
+
+input
+    The array that the function works on, which a formula may call x. A gradient takes the one that its
+    forward function was given.
+grad_output
+    The gradient by the forward function's result, in that result's shape.
+output
+    The result that the forward function gave.
+math_type
+    With "default", "tensor_op" or "allow_conversion", float32 may run as TF32. "fma" keeps full
+    precision.
+deterministic
+    Whether to use only ways that give the same bits on every run.
+eps
+    A small number under the root of a normalisation, which keeps it away from 0.
+out
+    The array that receives the first result, and is returned. It may have any strides, and may overlap
+    an input. By default it is a new `DeviceArray` in the input's memory format.
+handle
+    The `Handle` on whose stream the work runs. By default it is the thread's own, which follows the
+    arrays' stream.
 """
 
 from cydnn.functional._activation import (

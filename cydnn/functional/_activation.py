@@ -77,7 +77,13 @@ def relu6_backward(
 def clipped_relu(
     input: Array, ceiling: float, *, out: Out | None = None, handle: Handle | None = None
 ) -> Out:
-    """min(max(x, 0), ceiling)."""
+    """min(max(x, 0), ceiling).
+
+    Parameters
+    ----------
+    ceiling
+        The largest value that the activation gives.
+    """
     return _CLIPPED(handle, out, (input,), (ceiling,))[0]
 
 
@@ -89,14 +95,26 @@ def clipped_relu_backward(
     out: Out | None = None,
     handle: Handle | None = None,
 ) -> Out:
-    """The gradient of `clipped_relu`, from its input. At the ceiling itself the slope is 1."""
+    """The gradient of `clipped_relu`, from its input. At the ceiling itself the slope is 1.
+
+    Parameters
+    ----------
+    ceiling
+        The largest value that the activation gives.
+    """
     return _CLIPPED_BACKWARD(handle, out, (input, grad_output), (ceiling,))[0]
 
 
 def elu(
     input: Array, alpha: float = 1.0, *, out: Out | None = None, handle: Handle | None = None
 ) -> Out:
-    """x if x > 0, else alpha * (exp(x) - 1)."""
+    """x if x > 0, else alpha * (exp(x) - 1).
+
+    Parameters
+    ----------
+    alpha
+        The result tends to -alpha as x falls.
+    """
     return _ELU(handle, out, (input,), (alpha,))[0]
 
 
@@ -108,7 +126,14 @@ def elu_backward(
     out: Out | None = None,
     handle: Handle | None = None,
 ) -> Out:
-    """The gradient of `elu`, from its output."""
+    """The gradient of `elu`, from its output.
+
+    Parameters
+    ----------
+    alpha
+        That of the forward pass. It must not be negative, or the output would not tell the sign of the
+        input.
+    """
     return _ELU_BACKWARD(handle, out, (output, grad_output), (alpha,))[0]
 
 

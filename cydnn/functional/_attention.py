@@ -304,12 +304,26 @@ def scaled_dot_product_attention(
     out: Out | None = None,
     handle: Handle | None = None,
 ) -> Out | tuple[Out, AttentionState]:
-    """softmax(scale query keyᵀ + attn_mask) value, for (..., L, E), (..., S, E) and (..., S, V).
+    """softmax(scale query keyᵀ + attn_mask) value, which is (..., L, V).
 
-    A boolean mask is true where a query may see a key, and a query that sees none gives 0. With
-    `is_causal`, query i sees only the keys up to i. `scale` is 1 / sqrt(E) unless given. `enable_gqa`
-    lets the heads, the third axis from the end, be fewer for the keys than for the queries.
-    `return_state` gives (output, state), for `scaled_dot_product_attention_backward`.
+    Parameters
+    ----------
+    query, key, value
+        Arrays (..., L, E), (..., S, E) and (..., S, V) of one type, whose leading axes broadcast.
+    attn_mask
+        An array that broadcasts to the scores (..., L, S). Numbers are added to them. A boolean mask is
+        true where a query may see a key, and a query that sees none gives 0.
+    dropout_p
+        The share of the probabilities to drop.
+    is_causal
+        Whether query i sees only the keys up to i.
+    scale
+        The factor of the scores, by default 1 / sqrt(E).
+    enable_gqa
+        Whether the heads, the third axis from the end, may be fewer for the keys and values than for
+        the queries. Their number must divide that of the queries.
+    return_state
+        Whether to return (output, state), for `scaled_dot_product_attention_backward`.
     """
     found = operands(_FORWARD, handle, _FORWARD_ARRAYS, query, key, value, attn_mask, out)
     settings = dropout_p, is_causal, scale, enable_gqa
@@ -340,10 +354,14 @@ def scaled_dot_product_attention_backward(
     out: Out | None = None,
     handle: Handle | None = None,
 ) -> tuple[Out, *tuple[DeviceArray, ...]]:
-    """The gradients by the query, the key and the value, and with `mask_gradient` by `attn_mask` too.
+    """The gradients by the query, the key and the value.
 
-    The inputs and the output of the call that gave `state` must not have changed. With `deterministic`,
-    every run gives the same bits.
+    Parameters
+    ----------
+    state
+        What `return_state` gave. The inputs and the output of that call must not have changed.
+    mask_gradient
+        Whether to return the gradient by `attn_mask` too, as a fourth result.
     """
     if not isinstance(state, AttentionState):
         raise ArgumentTypeError(

@@ -300,14 +300,34 @@ def conv(
     out: Out | None = None,
     handle: Handle | None = None,
 ) -> Out:
-    """activation(input (N, C, spatial) * weight (K, C / groups, window) + bias (K,) + residual).
+    """activation(input * weight + bias + residual), where the product is a convolution:
 
         (x * w)[n, k, i] = sum over c, r of  x[n, c, i * stride + r * dilation - padding] * w[k, c, r]
 
-    The weight tells whether there are 1, 2 or 3 spatial axes, and the input may lack N. `padding` may
-    be "valid" or "same", or have a pair for an axis, as in ((top, bottom), (left, right)). `activation`
-    is "relu", "relu6", "elu", "sigmoid", "tanh", "silu" or an `ActivationDescriptor`. float32 may run
-    as TF32, unless `math_type` is "fma".
+    `stride`, `padding` and `dilation` each have one value for each spatial axis, or one for all.
+
+    Parameters
+    ----------
+    input
+        The images (N, C, spatial). N may be left out.
+    weight
+        The filters (K, C / groups, window). They tell whether there are 1, 2 or 3 spatial axes.
+    bias
+        An optional array (K,).
+    stride
+        The step from one window to the next.
+    padding
+        The zeros added on both sides. An axis may have a pair, as in ((top, bottom), (left, right)).
+        "valid" adds none, and "same" keeps the size, for a stride of 1.
+    dilation
+        The step between the cells of a window.
+    groups
+        The number of equal parts that C and K are split into, each of which is convolved alone.
+    activation
+        "relu", "relu6", "elu", "sigmoid", "tanh", "silu" or an `ActivationDescriptor`. By default there
+        is none.
+    residual
+        An optional array in the result's shape (N, K, spatial).
     """
     settings = stride, padding, dilation, groups, math_type, activation
     result: Out | None = _planned.conv(_shortcuts, handle, input, weight, bias, residual, out, settings)
@@ -330,7 +350,15 @@ def conv_backward_input(
     out: Out | None = None,
     handle: Handle | None = None,
 ) -> Out:
-    """The gradient of `conv` by its input, whose shape is `input_size`."""
+    """The gradient of `conv` by its input.
+
+    Parameters
+    ----------
+    weight, stride, padding, dilation, groups
+        These are as in `conv`.
+    input_size
+        The whole shape of the input, and so of the result.
+    """
     settings = stride, padding, dilation, groups, math_type, deterministic, input_size
     return _INPUT(handle, out, (grad_output, weight, None), settings)[0]
 
@@ -349,7 +377,15 @@ def conv_backward_weight(
     out: Out | None = None,
     handle: Handle | None = None,
 ) -> Out:
-    """The gradient of `conv` by its weight, whose shape is `weight_size`."""
+    """The gradient of `conv` by its weight.
+
+    Parameters
+    ----------
+    weight_size
+        The shape (K, C / groups, window) of the weight, and so of the result.
+    stride, padding, dilation, groups
+        These are as in `conv`.
+    """
     settings = stride, padding, dilation, groups, math_type, deterministic, weight_size
     return _WEIGHT(handle, out, (input, grad_output), settings)[0]
 
@@ -377,12 +413,27 @@ def conv_transpose(
     out: Out | None = None,
     handle: Handle | None = None,
 ) -> Out:
-    """The transposed convolution of input (N, C, spatial) with weight (C, K / groups, window).
+    """The transposed convolution, which gives (N, K, spatial):
 
         y[n, k, i * stride + r * dilation - padding] += x[n, c, i] * w[c, k, r],  from y = bias
 
     Each size is (in - 1) stride - the padding of both ends + dilation (window - 1) + 1 +
-    output_padding, unless `output_size` gives it.
+    output_padding.
+
+    Parameters
+    ----------
+    input
+        The images (N, C, spatial). N may be left out.
+    weight
+        The filters (C, K / groups, window).
+    bias
+        An optional array (K,).
+    stride, padding, groups, dilation
+        Those of the `conv` that this is the transpose of. So the padding is cut off the result.
+    output_padding
+        What is added to each size of the result, at its far end. It must be below the stride.
+    output_size
+        The result's spatial sizes or its whole shape, in place of `output_padding`.
     """
     settings = stride, padding, dilation, groups, math_type, deterministic, output_size, output_padding
     return _TRANSPOSE(handle, out, (input, weight, bias), settings)[0]
@@ -400,7 +451,13 @@ def conv_transpose_backward_input(
     out: Out | None = None,
     handle: Handle | None = None,
 ) -> Out:
-    """The gradient of `conv_transpose` by its input."""
+    """The gradient of `conv_transpose` by its input.
+
+    Parameters
+    ----------
+    weight, stride, padding, dilation, groups
+        These are as in `conv_transpose`.
+    """
     settings = stride, padding, dilation, groups, math_type
     return _TRANSPOSE_INPUT(handle, out, (grad_output, weight, None, None), settings)[0]
 
@@ -419,6 +476,14 @@ def conv_transpose_backward_weight(
     out: Out | None = None,
     handle: Handle | None = None,
 ) -> Out:
-    """The gradient of `conv_transpose` by its weight, whose shape is `weight_size`."""
+    """The gradient of `conv_transpose` by its weight.
+
+    Parameters
+    ----------
+    weight_size
+        The shape (C, K / groups, window) of the weight, and so of the result.
+    stride, padding, dilation, groups
+        These are as in `conv_transpose`.
+    """
     settings = stride, padding, dilation, groups, math_type, deterministic, weight_size
     return _TRANSPOSE_WEIGHT(handle, out, (grad_output, input), settings)[0]

@@ -259,16 +259,33 @@ def ctc_loss(
     out: Out | None = None,
     handle: Handle | None = None,
 ) -> Out | tuple[Out, DeviceArray]:
-    """Minus the log of the chance that each sequence of log_probs (T, N, symbols) spells its target.
+    """Minus the log of the chance that each sequence spells its target.
 
-    Scores serve as well, since the softmax is taken. `targets` is (N, longest), or one after another.
-    It and the lengths are ints on the host or the device, and are checked on the host. "mean" divides
-    each loss by its target's length, or by 1 if that is 0, and then averages. A target that its input
-    is too short for has a loss of infinity, or with `zero_infinity` of 0, and a gradient of 0.
-
-    With `max_target_length`, the three are int32 arrays that stay on the device unchecked, so a graph
-    can capture the call. `return_grad` gives (loss, the gradient of its sum by log_probs), for the
-    price of the gradient alone.
+    Parameters
+    ----------
+    log_probs
+        The log-probabilities (T, N, symbols), or (T, symbols) for one sequence. Scores serve as well,
+        since the softmax is taken.
+    targets
+        The symbols as (N, longest), or one target after another. It and the lengths are ints on the
+        host or the device, and are checked on the host.
+    input_lengths, target_lengths
+        For each sequence, the steps that count and the symbols in its target.
+    blank
+        The number of the blank symbol, which no target may hold.
+    reduction
+        "none", "sum", or "mean", which divides each loss by its target's length, or by 1 if that is 0,
+        and then averages.
+    zero_infinity
+        Whether a target that its input is too short for has a loss of 0, and not of infinity. Its
+        gradient is 0 either way.
+    max_target_length
+        A bound on the targets' lengths. With it, the targets and the lengths are int32 arrays that stay
+        on the device unchecked, so a graph can capture the call. That needs `blank=0`,
+        `zero_infinity=True`, and a reduction other than "mean".
+    return_grad
+        Whether to return (loss, the gradient of its sum by log_probs), for the price of the gradient
+        alone.
     """
     settings = blank, reduction, zero_infinity, max_target_length, return_grad
     given = targets, input_lengths, target_lengths
@@ -291,7 +308,15 @@ def ctc_loss_backward(
     out: Out | None = None,
     handle: Handle | None = None,
 ) -> Out:
-    """The gradient of `ctc_loss` by log_probs, through the softmax, as PyTorch gives it."""
+    """The gradient of `ctc_loss` by log_probs, through the softmax, as PyTorch gives it.
+
+    Parameters
+    ----------
+    log_probs, targets, input_lengths, target_lengths
+        These are as in `ctc_loss`.
+    blank, reduction, zero_infinity, max_target_length
+        So are these.
+    """
     settings = blank, reduction, zero_infinity, max_target_length
     given = targets, input_lengths, target_lengths
     return _BACKWARD(handle, out, (log_probs, grad_output), settings, given)[0]

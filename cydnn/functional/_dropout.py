@@ -90,7 +90,13 @@ os.register_at_fork(after_in_child=lambda: setattr(GENERATOR, "lock", threading.
 
 @dataclass(frozen=True, eq=False)
 class DropoutMask:
-    """What `dropout` leaves for `dropout_backward`: a bit for each element, in cuDNN's own order."""
+    """What `dropout` leaves for `dropout_backward`: a bit for each element, in cuDNN's own order.
+
+    Parameters
+    ----------
+    p
+        The probability that was in effect, which is 0 outside training.
+    """
 
     p: float
     _layout: Layout = field(repr=False)
@@ -180,9 +186,16 @@ def dropout(
     out: Out | None = None,
     handle: Handle | None = None,
 ) -> Out | tuple[Out, DropoutMask]:
-    """Each element as 0 with probability `p`, and else divided by 1 - p. Without `training`, a copy.
+    """Each element as 0 with probability `p`, and else divided by 1 - p.
 
-    `return_mask` gives (output, mask), for `dropout_backward`.
+    Parameters
+    ----------
+    p
+        A number from 0 to 1.
+    training
+        Whether to drop anything. Without it, the result is a copy.
+    return_mask
+        Whether to return (output, mask), for `dropout_backward`.
     """
     results: tuple[Any, ...] = _FORWARD(handle, out, (input,), (p, training))
     output: Out = results[0]
@@ -194,7 +207,13 @@ def dropout(
 def dropout_backward(
     grad_output: Array, mask: DropoutMask, *, out: Out | None = None, handle: Handle | None = None
 ) -> Out:
-    """The gradient of the `dropout` that gave `mask`."""
+    """The gradient of `dropout`.
+
+    Parameters
+    ----------
+    mask
+        The `DropoutMask` that `return_mask` gave.
+    """
     if not isinstance(mask, DropoutMask):
         raise ArgumentTypeError(
             f"dropout_backward: mask must come from dropout(..., return_mask=True), and is "

@@ -27,9 +27,17 @@ def local_response_norm(
     out: Out | None = None,
     handle: Handle | None = None,
 ) -> Out:
-    """x / (k + alpha / size * the sum of x^2 over `size` channels) ** beta, for input (N, C, ...).
+    """x / (k + alpha / size * the sum of x ** 2 over `size` channels) ** beta.
 
-    The window reaches size // 2 channels back, and (size - 1) // 2 ahead. `size` is at most 63.
+    Parameters
+    ----------
+    input
+        The array (N, C, ...).
+    size
+        The number of channels in the window, from 1 to 63. It reaches size // 2 channels back, and
+        (size - 1) // 2 ahead.
+    alpha, beta, k
+        The factor, the power and the offset in the formula.
     """
     return _FORWARD(handle, out, (input,), (size, alpha, beta, k))[0]
 
@@ -45,5 +53,11 @@ def local_response_norm_backward(
     out: Out | None = None,
     handle: Handle | None = None,
 ) -> Out:
-    """The gradient of `local_response_norm`."""
+    """The gradient of `local_response_norm`.
+
+    Parameters
+    ----------
+    size, alpha, beta, k
+        These are as in the forward pass.
+    """
     return _BACKWARD(handle, out, (input, grad_output), (size, alpha, beta, k))[0]

@@ -230,10 +230,24 @@ def batch_norm(
 ) -> Out | tuple[Out, DeviceArray, DeviceArray]:
     """weight * (input - mean) / sqrt(variance + eps) + bias, for input (N, C, ...).
 
-    The other arrays are (C,); or with `per_activation`, which averages over N alone, (C, ...).
-    Inference uses the running statistics. Training uses the batch's mean and biased variance, and if
-    they are given, sets running = (1 - momentum) * running + momentum * (mean, or unbiased variance).
-    There, `return_stats` gives (output, mean, 1 / sqrt(variance + eps)), for `batch_norm_backward`.
+    Parameters
+    ----------
+    running_mean, running_var
+        Arrays (C,). Inference normalises by them. Training updates them in place, and may have None for
+        both.
+    weight, bias
+        Arrays (C,), by default ones and zeros. Like the statistics, they may be float32 for a half
+        type.
+    training
+        Whether to normalise by the batch's own mean and biased variance.
+    momentum
+        The batch's share in the update: running = (1 - momentum) * running + momentum * (the batch's
+        mean, or unbiased variance).
+    per_activation
+        Whether to average over N alone. The other arrays are then (C, ...).
+    return_stats
+        In training, whether to return (output, mean, 1 / sqrt(variance + eps)), for
+        `batch_norm_backward`.
     """
     arrays = input, running_mean, running_var, weight, bias
     settings = per_activation, eps, training, return_stats
@@ -257,7 +271,12 @@ def batch_norm_backward(
 ) -> tuple[Out, DeviceArray, DeviceArray]:
     """The gradients of `batch_norm` in training, by its input, weight and bias.
 
-    `mean` and `invstd` are what `return_stats` gave. Without them, they are computed again.
+    Parameters
+    ----------
+    weight, per_activation
+        These are as in the forward pass.
+    mean, invstd
+        What `return_stats` gave. Without them, they are computed again.
     """
     arrays = input, grad_output, weight, mean, invstd
     gradients: tuple[Any, ...] = _BACKWARD(handle, out, arrays, (per_activation, eps))
@@ -276,7 +295,13 @@ def batch_norm_inference_backward(
     out: Out | None = None,
     handle: Handle | None = None,
 ) -> tuple[Out, DeviceArray, DeviceArray]:
-    """The gradients of `batch_norm` with fixed statistics, by its input, weight and bias."""
+    """The gradients of `batch_norm` with fixed statistics, by its input, weight and bias.
+
+    Parameters
+    ----------
+    running_mean, running_var, weight, per_activation
+        These are as in the forward pass.
+    """
     arrays = input, grad_output, running_mean, running_var, weight
     gradients: tuple[Any, ...] = _INFERENCE_BACKWARD(handle, out, arrays, (per_activation, eps))
     return gradients

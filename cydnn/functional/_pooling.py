@@ -134,8 +134,19 @@ def max_pool(
 ) -> Out:
     """The largest value in each window of input (N, C, spatial). NaN is the largest.
 
-    Each size is 1 + (in + 2 padding - kernel_size) / stride, rounded down, or up with `ceil_mode`.
-    A stride of None or () is the window. If `kernel_size` names each axis, the input may lack N.
+    Each size is 1 + (in + 2 padding - kernel_size) / stride, rounded down. Each setting of the window
+    is one int, or one for each of the 1 to 3 spatial axes.
+
+    Parameters
+    ----------
+    kernel_size
+        The window's size. If it names each axis, the input may lack N.
+    stride
+        The step from one window to the next. With None or (), it is `kernel_size`.
+    padding
+        The cells added on both sides, which are never chosen.
+    ceil_mode
+        Whether the sizes are rounded up instead.
     """
     return _MAX(handle, out, (input,), ("max", kernel_size, stride, padding, ceil_mode))[0]
 
@@ -151,7 +162,13 @@ def max_pool_backward(
     out: Out | None = None,
     handle: Handle | None = None,
 ) -> Out:
-    """The gradient of `max_pool`. Of equal maxima, the first takes it, on every run."""
+    """The gradient of `max_pool`. Of equal maxima, the first takes it, on every run.
+
+    Parameters
+    ----------
+    kernel_size, stride, padding, ceil_mode
+        These are as in `max_pool`.
+    """
     settings = "max", kernel_size, stride, padding, ceil_mode
     return _MAX_BACKWARD(handle, out, (input, grad_output), settings)[0]
 
@@ -167,7 +184,15 @@ def avg_pool(
     out: Out | None = None,
     handle: Handle | None = None,
 ) -> Out:
-    """The mean of each window, with shapes as in `max_pool`. The padding counts as zeros, or not."""
+    """The mean of each window of input (N, C, spatial).
+
+    Parameters
+    ----------
+    kernel_size, stride, padding, ceil_mode
+        These are as in `max_pool`, and give the same shape.
+    count_include_pad
+        Whether the padding counts, as zeros. Otherwise the mean is of the cells inside the input.
+    """
     settings = _average(count_include_pad), kernel_size, stride, padding, ceil_mode
     return _AVERAGE(handle, out, (input,), settings)[0]
 
@@ -184,6 +209,12 @@ def avg_pool_backward(
     out: Out | None = None,
     handle: Handle | None = None,
 ) -> Out:
-    """The gradient of `avg_pool`. Only the shape and the format of `input` are read."""
+    """The gradient of `avg_pool`. Only the shape and the format of `input` are read.
+
+    Parameters
+    ----------
+    kernel_size, stride, padding, ceil_mode, count_include_pad
+        These are as in `avg_pool`.
+    """
     settings = _average(count_include_pad), kernel_size, stride, padding, ceil_mode
     return _AVERAGE_BACKWARD(handle, out, (input, grad_output), settings)[0]

@@ -2,9 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
 from functools import lru_cache
-from typing import TYPE_CHECKING, Any, Literal, TypeAlias, overload
+from typing import TYPE_CHECKING, Any, Literal, overload
 
 from cydnn._calls.families.rnn import ALGO, CELL, RNN
 from cydnn._calls.families.rnn_data import ORDER, RNNData
@@ -12,17 +11,17 @@ from cydnn._calls.families.rnn_passes import check_input
 from cydnn._calls.generated import cudnn as c
 from cydnn._calls.generated import kinds
 from cydnn._calls.keys import Fixed
-from cydnn._calls.operands import address, apart, operands, repacked, result, spec
+from cydnn._calls.operands import apart, operands, repacked, result, spec
 from cydnn._calls.options import MATH_TYPE, as_data_type
 from cydnn._kernels.arrays import vector
 from cydnn.descriptors.long_sequences import LongPasses
 from cydnn.descriptors.rnn import RNNDescriptor
 from cydnn.descriptors.rnn_weights import RNNWeights
 from cydnn.functional._dropout import GENERATOR
-from cydnn.functional._operation import ALIGNMENT, Operation, Recipe, check_float, on_host
+from cydnn.functional._operation import Operation, Recipe, on_host
+from cydnn.functional._rnn_weights import Weights, weight_space
 from cydnn.runtime import copies
 from cydnn.runtime.arguments import as_number, check_choice, check_given
-from cydnn.runtime.arrays import array_at
 from cydnn.runtime.errors import ArgumentError, ArgumentTypeError, StateError, named
 from cydnn.runtime.launch import locate
 from cydnn.runtime.layouts import Ints, Layout
@@ -33,65 +32,6 @@ if TYPE_CHECKING:
     from cydnn.descriptors.dropout import DropoutDescriptor
     from cydnn.descriptors.handle import Handle
     from cydnn.runtime.arrays import DeviceArray
-
-Weights: TypeAlias = RNNWeights | Mapping[str, Array]
-_BIASES = {(True, True): "double", (True, False): "input", (False, True): "recurrent"}
-
-
-@lru_cache(64)
-def _network_of(cell: str, names: tuple[str, ...], snapshots: tuple[Any, ...]) -> RNN:
-    """The network whose weights have these names and layouts."""
-    given = {name: found.layout for name, found in zip(names, snapshots, strict=True) if found}
-    for name in "weight_ih_l0", "weight_hh_l0":
-        if name not in given or len(given[name].shape) != 2:
-            raise ArgumentError(f"weights needs a matrix {name!r}, and has {', '.join(given)}")
-        check_float(name, given[name])
-    first, projection = given["weight_ih_l0"], given.get("weight_hr_l0")
-    state_size = given["weight_hh_l0"].shape[1]
-    layers = sum(f"weight_hh_l{layer}" in given for layer in range(len(given)))
-    rnn = RNN.of(
-        cell,
-        first.shape[1],
-        first.shape[0] // 4 if projection else state_size,
-        layers,
-        bidirectional="weight_hh_l0_reverse" in given,
-        projection_size=state_size,
-        bias=_BIASES.get(("bias_ih_l0" in given, "bias_hh_l0" in given), "none"),
-        dtype=first.dtype,
-    )
-    if given.keys() != rnn.blocks.keys():
-        lacking, extra = sorted(rnn.blocks.keys() - given), sorted(given.keys() - rnn.blocks)
-        raise ArgumentError(f"weights lacks {lacking}, and has {extra} too many")
-    for name, block in rnn.blocks.items():
-        if given[name][:2] != (rnn.dtype, block.shape):
-            raise ArgumentError(
-                f"{name} must be {rnn.dtype} {block.shape} for {cell} cells of {rnn.hidden_size}, not "
-                f"{given[name].dtype} {given[name].shape}"
-            )
-    return rnn
-
-
-def _weight_space(handle: Handle, cell: str, weights: Weights) -> tuple[RNN, Array]:
-    """The network, and its weights in one flat array."""
-    if isinstance(weights, RNNWeights):
-        rnn, space = weights._rnn, weights.array
-        if CELL.word(rnn.cell) != cell:
-            raise ArgumentError(f"weights is of {CELL.word(rnn.cell)} cells, not of {cell}")
-        if address(space) % ALIGNMENT:
-            space = repacked(handle, space, spec(locate(space)[1]))
-        return rnn, space
-    if not isinstance(weights, Mapping):
-        raise ArgumentTypeError(
-            f"weights must be an RNNWeights, or a mapping like a PyTorch module's state_dict(), not "
-            f"{type(weights).__name__}"
-        )
-    names = tuple(map(str, weights))
-    rnn = _network_of(cell, names, operands("weights", handle, names, *weights.values())[1:])
-    space, stream, dtype = result(handle, spec(rnn.weights)), handle.stream, rnn.dtype
-    for name, block in rnn.blocks.items():
-        start, layout = space.ptr + block.offset * dtype.itemsize, Layout.packed(dtype, block.shape)
-        copies.copy(array_at(start, layout, stream._ordinal, space), weights[name], stream)
-    return rnn, space
 
 
 @lru_cache(64)
@@ -150,6 +90,11 @@ class RNNState:
 
     It refers to the input, the first states, the output and an `RNNWeights`, so leave their values
     alone until then.
+
+    Parameters
+    ----------
+    descriptor, batch, space
+        The network, the layouts of the batch and the flat weights. Only a forward pass makes a state.
     """
 
     def __init__(self, descriptor: RNNDescriptor, batch: _Batch, space: Array) -> None:
@@ -285,7 +230,7 @@ def _forward(
         if name == "rnn":
             check_choice(cell, "nonlinearity", _CELLS[name])
         check_given(x, "input")
-        network, space = _weight_space(handle, cell, weights)
+        network, space = weight_space(handle, cell, weights)
         steps = None if lengths is None else tuple(on_host(handle, lengths, "lengths").ravel().tolist())
         batch = _batch(network, x.layout, steps, bool(batch_first))
         drops = as_number(dropout, "dropout", 0, 1) and training and network.layers > 1
@@ -377,14 +322,24 @@ def lstm(
 ) -> tuple[Out, DeviceArray, DeviceArray] | tuple[Out, DeviceArray, DeviceArray, RNNState]:
     """(output, hy, cy) of a stack of LSTM layers, as `torch.nn.LSTM` computes them.
 
-    `weights` is an `RNNWeights`, or a mapping of arrays under PyTorch's names, which is copied at each
-    call. It tells the sizes, layers, directions, biases and projection. `input` is (T, N, size), or
-    (N, T, size) with `batch_first`, or one sequence (T, size). The states are (layers * directions, N,
-    size), and start from zeros unless given.
-
-    With `lengths`, each sequence ends at its own, and the output's padding is 0; a 2-D input is then
-    the `data` of a `PackedSequence`. `dropout` acts between layers, in `training`. float32 may run as
-    TF32, unless `math_type` is "fma". `return_state` appends what `lstm_backward` needs.
+    Parameters
+    ----------
+    input
+        The sequences (T, N, size), or one sequence (T, size).
+    weights
+        An `RNNWeights`, or a mapping of arrays under PyTorch's names, which is copied at each call. It
+        tells the sizes, layers, directions, biases and projection.
+    hx, cx
+        The first states, each (layers * directions, N, size). By default they are zeros.
+    lengths
+        The steps of each sequence, by default T. The output's padding is 0. With lengths, a 2-D input
+        is the `data` of a `PackedSequence`.
+    batch_first
+        Whether the input and the output are (N, T, size).
+    dropout, training
+        The probability of dropout between layers, and whether it acts.
+    return_state
+        Whether to append the `RNNState` that the backward pass needs.
     """
     options = lengths, batch_first, dropout, training, math_type, return_state, out, handle
     return _forward("lstm", "lstm", (input, hx, cx), weights, *options)
@@ -449,7 +404,13 @@ def gru(
     out: Out | None = None,
     handle: Handle | None = None,
 ) -> tuple[Out, DeviceArray] | tuple[Out, DeviceArray, RNNState]:
-    """(output, hy) of a stack of GRU layers, as `torch.nn.GRU` computes them. See `lstm`."""
+    """(output, hy) of a stack of GRU layers, as `torch.nn.GRU` computes them.
+
+    Parameters
+    ----------
+    input, weights, hx, lengths, batch_first, dropout, training, return_state
+        These are as in `lstm`.
+    """
     options = lengths, batch_first, dropout, training, math_type, return_state, out, handle
     return _forward("gru", "gru", (input, hx, None), weights, *options)
 
@@ -517,7 +478,15 @@ def rnn(
     out: Out | None = None,
     handle: Handle | None = None,
 ) -> tuple[Out, DeviceArray] | tuple[Out, DeviceArray, RNNState]:
-    """(output, hy) of a stack of layers h = f(W x + R h + biases), for "tanh" or "relu". See `lstm`."""
+    """(output, hy) of a stack of layers h = f(W x + R h + biases), as `torch.nn.RNN` computes them.
+
+    Parameters
+    ----------
+    input, weights, hx, lengths, batch_first, dropout, training, return_state
+        These are as in `lstm`.
+    nonlinearity
+        The function f: "tanh" or "relu".
+    """
     options = lengths, batch_first, dropout, training, math_type, return_state, out, handle
     return _forward("rnn", nonlinearity, (input, hx, None), weights, *options)
 
@@ -531,7 +500,15 @@ def lstm_backward(
     out: Out | None = None,
     handle: Handle | None = None,
 ) -> tuple[Out, RNNWeights, DeviceArray, DeviceArray]:
-    """The gradients of `lstm` by its input, its weights (as an `RNNWeights`), hx and cx."""
+    """The gradients of `lstm` by its input, its weights (as an `RNNWeights`), hx and cx.
+
+    Parameters
+    ----------
+    state
+        What `return_state` gave. It serves one backward pass.
+    grad_hy, grad_cy
+        The gradients by the last states. By default they are zeros.
+    """
     return _backward("lstm", state, (grad_output, grad_hy, grad_cy), out, handle)
 
 
@@ -543,7 +520,15 @@ def gru_backward(
     out: Out | None = None,
     handle: Handle | None = None,
 ) -> tuple[Out, RNNWeights, DeviceArray]:
-    """The gradients of `gru` by its input, its weights (as an `RNNWeights`) and hx."""
+    """The gradients of `gru` by its input, its weights (as an `RNNWeights`) and hx.
+
+    Parameters
+    ----------
+    state
+        What `return_state` gave. It serves one backward pass.
+    grad_hy
+        The gradient by the last state. By default it is zeros.
+    """
     return _backward("gru", state, (grad_output, grad_hy, None), out, handle)
 
 
@@ -555,5 +540,13 @@ def rnn_backward(
     out: Out | None = None,
     handle: Handle | None = None,
 ) -> tuple[Out, RNNWeights, DeviceArray]:
-    """The gradients of `rnn` by its input, its weights (as an `RNNWeights`) and hx."""
+    """The gradients of `rnn` by its input, its weights (as an `RNNWeights`) and hx.
+
+    Parameters
+    ----------
+    state
+        What `return_state` gave. It serves one backward pass.
+    grad_hy
+        The gradient by the last state. By default it is zeros.
+    """
     return _backward("rnn", state, (grad_output, grad_hy, None), out, handle)

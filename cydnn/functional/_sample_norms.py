@@ -242,8 +242,17 @@ def layer_norm(
 ) -> Out | tuple[Out, DeviceArray, DeviceArray]:
     """weight * (input - mean) / sqrt(variance + eps) + bias, by the statistics of the last axes.
 
-    Those axes, the weight and the bias have `normalized_shape`. The variance is the biased one.
-    `return_stats` gives (output, mean, 1 / sqrt(variance + eps)), in which those axes have the size 1.
+    The variance is the biased one.
+
+    Parameters
+    ----------
+    normalized_shape
+        The sizes of the last axes, which the statistics cover. An int stands for the last axis alone.
+    weight, bias
+        Arrays of that shape, by default ones and zeros.
+    return_stats
+        Whether to return (output, mean, 1 / sqrt(variance + eps)). In the last two, the normalised axes
+        have the size 1.
     """
     settings = normalized_shape, eps, return_stats
     results = _LAYER.results(handle, out, (input, weight, bias), settings)
@@ -263,10 +272,14 @@ def layer_norm_backward(
     out: Out | None = None,
     handle: Handle | None = None,
 ) -> tuple[Out, DeviceArray | None, DeviceArray | None]:
-    """The gradients of `layer_norm` by its input, weight and bias.
+    """The gradients of `layer_norm` by its input, weight and bias. With no weight, two are None.
 
-    With no weight, the last two are None. `mean` and `invstd` are what `return_stats` gave. Without
-    them, they are computed again.
+    Parameters
+    ----------
+    normalized_shape, weight
+        These are as in the forward pass.
+    mean, invstd
+        What `return_stats` gave. Without them, they are computed again.
     """
     arrays = input, grad_output, weight, mean, invstd
     gradients = _LAYER_BACKWARD.results(handle, out, arrays, (normalized_shape, eps))
@@ -318,8 +331,16 @@ def rms_norm(
 ) -> Out | tuple[Out, DeviceArray]:
     """weight * input / sqrt(mean(input^2) + eps), by the mean over the last axes.
 
-    Those axes and the weight have `normalized_shape`. `eps` is by default the machine epsilon of
-    float32, or for such an input, of float64. `return_stats` gives (output, 1 / that root).
+    Parameters
+    ----------
+    normalized_shape
+        The sizes of the last axes, which the statistics cover. An int stands for the last axis alone.
+    weight
+        An array of that shape, by default ones.
+    eps
+        By default it is the machine epsilon of float32, or for such an input, of float64.
+    return_stats
+        Whether to return (output, 1 / that root), for `rms_norm_backward`.
     """
     settings = normalized_shape, eps, return_stats
     results = _RMS.results(handle, out, (input, weight, None), settings)
@@ -340,7 +361,12 @@ def rms_norm_backward(
 ) -> tuple[Out, DeviceArray | None]:
     """The gradients of `rms_norm` by its input and its weight. With no weight, the second is None.
 
-    `invstd` is what `return_stats` gave. Without it, it is computed again.
+    Parameters
+    ----------
+    normalized_shape, weight, eps
+        These are as in the forward pass.
+    invstd
+        What `return_stats` gave. Without it, it is computed again.
     """
     arrays = input, grad_output, weight, None, invstd
     gradients = _RMS_BACKWARD.results(handle, out, arrays, (normalized_shape, eps))
@@ -396,8 +422,16 @@ def group_norm(
 ) -> Out | tuple[Out, DeviceArray, DeviceArray]:
     """weight * (input - mean) / sqrt(variance + eps) + bias, for each group of an image's channels.
 
-    The input is (N, C, ...), and the weight and the bias are (C,). The variance is the biased one.
-    `return_stats` gives (output, mean, 1 / sqrt(variance + eps)), the last two as (N, num_groups).
+    The input is (N, C, ...). The variance is the biased one.
+
+    Parameters
+    ----------
+    num_groups
+        The number of groups, which divides C. With C groups it is instance normalisation.
+    weight, bias
+        Arrays (C,), by default ones and zeros.
+    return_stats
+        Whether to return (output, mean, 1 / sqrt(variance + eps)), the last two as (N, num_groups).
     """
     settings = num_groups, eps, return_stats
     results = _GROUP.results(handle, out, (input, weight, bias), settings)
@@ -417,10 +451,14 @@ def group_norm_backward(
     out: Out | None = None,
     handle: Handle | None = None,
 ) -> tuple[Out, DeviceArray | None, DeviceArray | None]:
-    """The gradients of `group_norm` by its input, weight and bias.
+    """The gradients of `group_norm` by its input, weight and bias. With no weight, two are None.
 
-    With no weight, the last two are None. `mean` and `invstd` are what `return_stats` gave. Without
-    them, they are computed again.
+    Parameters
+    ----------
+    num_groups, weight
+        These are as in the forward pass.
+    mean, invstd
+        What `return_stats` gave. Without them, they are computed again.
     """
     arrays = input, grad_output, weight, mean, invstd
     gradients = _GROUP_BACKWARD.results(handle, out, arrays, (num_groups, eps))

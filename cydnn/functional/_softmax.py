@@ -63,24 +63,48 @@ _LOG_BACKWARD = Operation("log_softmax_backward", _backward, "output grad_output
 
 
 def softmax(input: Array, dim: int, *, out: Out | None = None, handle: Handle | None = None) -> Out:
-    """exp(x) / sum(exp(x)) along the axis `dim`. Large values do not overflow."""
+    """exp(x) / sum(exp(x)) along the axis `dim`. Large values do not overflow.
+
+    Parameters
+    ----------
+    dim
+        The one axis that the sum runs along. A negative one counts from the last.
+    """
     return _SOFTMAX(handle, out, (input,), (dim, "accurate"))[0]
 
 
 def log_softmax(input: Array, dim: int, *, out: Out | None = None, handle: Handle | None = None) -> Out:
-    """x - log(sum(exp(x))) along the axis `dim`."""
+    """x - log(sum(exp(x))) along the axis `dim`.
+
+    Parameters
+    ----------
+    dim
+        The one axis that the sum runs along. A negative one counts from the last.
+    """
     return _LOG(handle, out, (input,), (dim, "log"))[0]
 
 
 def softmax_backward(
     grad_output: Array, output: Array, dim: int, *, out: Out | None = None, handle: Handle | None = None
 ) -> Out:
-    """The gradient of `softmax`, from its output."""
+    """The gradient of `softmax`, from its output.
+
+    Parameters
+    ----------
+    dim
+        The axis of the forward pass.
+    """
     return _SOFTMAX_BACKWARD(handle, out, (output, grad_output), (dim, "accurate"))[0]
 
 
 def log_softmax_backward(
     grad_output: Array, output: Array, dim: int, *, out: Out | None = None, handle: Handle | None = None
 ) -> Out:
-    """The gradient of `log_softmax`, from its output."""
+    """The gradient of `log_softmax`, from its output.
+
+    Parameters
+    ----------
+    dim
+        The axis of the forward pass.
+    """
     return _LOG_BACKWARD(handle, out, (output, grad_output), (dim, "log"))[0]

@@ -1,6 +1,42 @@
 """The functions and classes of `cupyx.cudnn`, which CuPy 14 dropped, and the constants that they take.
 
 Results are arrays of the caller's library: CuPy, PyTorch or cydnn.
+
+Where their own text does not say otherwise, the names here share these parameters:
+
+handle
+    A `cydnn.Handle`, such as `get_handle` gives.
+x
+    The input of the layer.
+y, gy
+    For a gradient, the result that the forward pass gave, and the gradient by it.
+dtype
+    float16, bfloat16, float32 or float64.
+pad, stride, dilation
+    For each spatial axis, the cells added on both sides, the step from one window to the next, and the
+    step between the cells of a window. A dilation of None is 1.
+groups
+    The number of bands of channels that are convolved apart.
+auto_tune
+    Whether to time the ways to run each new convolution, and keep the fastest.
+tensor_core
+    "never" keeps a convolution off tensor cores, and "auto" and "always" allow them.
+deterministic
+    Whether to use only ways that give the same bits on every run. It turns `auto_tune` off.
+d_layout, w_layout
+    The order of the axes of the data, and of the filters: `CUDNN_TENSOR_NCHW`, or `CUDNN_TENSOR_NHWC`
+    if the channels are the last axis.
+ksize
+    The size of a pooling window on each spatial axis.
+coef
+    The ceiling of the clipped ReLU, or the alpha of ELU.
+ops
+    Which fused operations to run, as a `CUDNN_FUSED_` constant.
+plan, const_pack, var_pack
+    The `Descriptor` of a plan of fused operations, of the settings that it depends on, and of the
+    arrays and numbers of a run.
+param_label
+    The constant that names an entry of a pack, such as `CUDNN_PARAM_XDESC` or `CUDNN_PTR_XDATA`.
 """
 
 from typing import TYPE_CHECKING

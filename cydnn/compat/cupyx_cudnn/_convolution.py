@@ -57,13 +57,16 @@ def convolution_forward(
     d_layout: int = CUDNN_TENSOR_NCHW,
     w_layout: int = CUDNN_TENSOR_NCHW,
 ) -> None:
-    """Write to `y` the cross-correlation of `x` with the filters `W`, plus the bias `b` or None.
+    """Write to `y` the cross-correlation of `x` with the filters, plus the bias.
 
-    - `pad`, `stride`, `dilation`: a value for each spatial axis.
-    - `groups`: the bands of channels that are convolved apart.
-    - `auto_tune`: time the ways to run each new problem, and keep the fastest.
-    - `tensor_core`: "never" keeps off tensor cores, and "auto" and "always" allow them.
-    - `d_layout`, `w_layout`: the order of the axes of the data, and of the filters.
+    Parameters
+    ----------
+    x, y
+        The images (N, C, spatial), and the array (N, K, spatial) that receives the result.
+    W
+        The filters (K, C / groups, window).
+    b
+        The bias, of K elements, or None.
     """
     with Calling("convolution_forward", "x", x) as call:
         F.conv(
@@ -90,10 +93,12 @@ def convolution_backward_filter(
     d_layout: int = CUDNN_TENSOR_NCHW,
     w_layout: int = CUDNN_TENSOR_NCHW,
 ) -> None:
-    """Write to `gW` the gradient by the filters, from the input `x` and the output's gradient `gy`.
+    """Write the gradient by the filters.
 
-    `deterministic` takes only a way that gives the same bits on every run, and turns `auto_tune` off.
-    The other settings are those of `convolution_forward`.
+    Parameters
+    ----------
+    gW
+        The array (K, C / groups, window) that receives it.
     """
     with Calling("convolution_backward_filter", "x", x) as call:
         out, search = channels_first(gW, "gW", w_layout), auto_tune and not deterministic
@@ -123,10 +128,18 @@ def convolution_backward_data(
     d_layout: int = CUDNN_TENSOR_NCHW,
     w_layout: int = CUDNN_TENSOR_NCHW,
 ) -> None:
-    """Write to `y` the transposed convolution of `x` with the filters `W`, plus the bias `b` or None.
+    """Write to `y` the transposed convolution of `x` with the filters, plus the bias.
 
-    Where `x` is the gradient of a convolution's output, that is the gradient of its input. The settings
-    are those of `convolution_backward_filter`.
+    Where `x` is the gradient of a convolution's output, that is the gradient of its input.
+
+    Parameters
+    ----------
+    W
+        The filters (K, C / groups, window).
+    x, y
+        The images (N, K, spatial), and the array (N, C, spatial) that receives the result.
+    b
+        The bias, of C elements, or None.
     """
     with Calling("convolution_backward_data", "x", x) as call:
         out, search = channels_first(y, "y", d_layout), auto_tune and not deterministic

@@ -32,9 +32,16 @@ FIRST_PAGE = 4096  # nobody has memory below this address
 
 
 class Descriptor:
-    """Holds `descriptor` as its `value`, and when it is dropped, passes that to `destroyer`.
+    """Holds a descriptor as its `value`.
 
     Those that this module makes hold one of cydnn's descriptors, which `cydnn.capi` takes.
+
+    Parameters
+    ----------
+    descriptor
+        The object to hold.
+    destroyer
+        A function that is called with the value when the holder is dropped, or None.
     """
 
     _destroyer: Callable[[Any], object] | None = None
@@ -81,7 +88,7 @@ def _described(arr: Array, format: int) -> tuple[Ints, t.cudnnDataType_t, t.cudn
 
 
 def get_data_type(dtype: DTypeLike) -> t.cudnnDataType_t:
-    """cuDNN's constant for `dtype`, which is float16, bfloat16, float32 or float64."""
+    """cuDNN's constant for a type of float."""
     name = as_dtype(dtype).name
     if name not in ("float16", "bfloat16", "float32", "float64"):
         raise ArgumentTypeError(f"the type must be float16, bfloat16, float32 or float64, not {name}")
@@ -89,12 +96,27 @@ def get_data_type(dtype: DTypeLike) -> t.cudnnDataType_t:
 
 
 def create_tensor_descriptor(arr: Array, format: int = t.CUDNN_TENSOR_NCHW) -> Descriptor:
-    """Describe `arr`, which is C-contiguous. If it has 4 axes, `format` names their order."""
+    """Describe an array as a tensor.
+
+    Parameters
+    ----------
+    arr
+        A C-contiguous array on the device.
+    format
+        For 4 axes, their order: `CUDNN_TENSOR_NCHW` or `CUDNN_TENSOR_NHWC`. At other ranks it is
+        ignored.
+    """
     return Descriptor(TensorDescriptor(*_described(arr, format)), None)
 
 
 def create_tensor_nd_descriptor(arr: Array) -> Descriptor:
-    """Describe `arr`, which is C-contiguous. For an empty one, the value is None."""
+    """Describe an array as a tensor. For an empty one, the value is None.
+
+    Parameters
+    ----------
+    arr
+        A C-contiguous array on the device.
+    """
     if not row_major(arr, "arr").size:
         return Descriptor(None, None)
     return create_tensor_descriptor(arr)
@@ -106,7 +128,16 @@ def create_uninitialized_tensor_descriptor() -> Descriptor:
 
 
 def create_filter_descriptor(arr: Array, format: int = t.CUDNN_TENSOR_NCHW) -> Descriptor:
-    """Describe the filters `arr`, which are C-contiguous. With 4 axes, `format` names their order."""
+    """Describe an array as a convolution's filters.
+
+    Parameters
+    ----------
+    arr
+        A C-contiguous array on the device.
+    format
+        For 4 axes, their order: `CUDNN_TENSOR_NCHW` or `CUDNN_TENSOR_NHWC`. At other ranks it is
+        ignored.
+    """
     return Descriptor(FilterDescriptor(*_described(arr, format)), None)
 
 
@@ -119,10 +150,14 @@ def create_convolution_descriptor(
     use_tensor_core: bool = False,
     groups: int = 1,
 ) -> Descriptor:
-    """Describe a convolution of arrays of `dtype`, in so many `groups`.
+    """Describe a convolution of arrays of `dtype`.
 
-    `pad`, `stride` and `dilation` have a value for each spatial axis. `mode` says whether the filters
-    are flipped, and `use_tensor_core` sets the math type to `CUDNN_TENSOR_OP_MATH`.
+    Parameters
+    ----------
+    mode
+        `CUDNN_CROSS_CORRELATION`, or `CUDNN_CONVOLUTION`, which flips the filters.
+    use_tensor_core
+        Whether the math type is `CUDNN_TENSOR_OP_MATH`.
     """
     convolution = ConvolutionDescriptor(
         pad,
@@ -139,7 +174,13 @@ def create_convolution_descriptor(
 def create_pooling_descriptor(
     ksize: Sequence[int], stride: Sequence[int], pad: Sequence[int], mode: int
 ) -> Descriptor:
-    """Describe pooling by `mode`. `ksize`, `stride` and `pad` have a value for each spatial axis."""
+    """Describe pooling.
+
+    Parameters
+    ----------
+    mode
+        A `CUDNN_POOLING_` constant, such as `CUDNN_POOLING_MAX`.
+    """
     pooling = PoolingDescriptor(ksize, pad, stride, POOLING.member(mode), propagate_nan=False)
     return Descriptor(pooling, None)
 
@@ -147,9 +188,14 @@ def create_pooling_descriptor(
 def create_activation_descriptor(
     mode: int, relu_nan_opt: int = t.CUDNN_PROPAGATE_NAN, coef: float = 0.0
 ) -> Descriptor:
-    """Describe the activation `mode`, whose `coef` is the clipped ReLU's ceiling or ELU's alpha.
+    """Describe an activation.
 
-    `relu_nan_opt` says whether a ReLU passes NaN on.
+    Parameters
+    ----------
+    mode
+        A `CUDNN_ACTIVATION_` constant, such as `CUDNN_ACTIVATION_RELU`.
+    relu_nan_opt
+        `CUDNN_PROPAGATE_NAN` if a ReLU is to pass NaN on, and else `CUDNN_NOT_PROPAGATE_NAN`.
     """
     activation = c.cudnnCreateActivationDescriptor()
     c.cudnnSetActivationDescriptor(activation, mode, relu_nan_opt, coef)
@@ -159,9 +205,14 @@ def create_activation_descriptor(
 def create_spatial_transformer_descriptor(
     sampler_type: int, dtype: DTypeLike, nb_dims: int, dim_A: Sequence[int] | int
 ) -> Descriptor:
-    """Describe sampling by `sampler_type` into an array of `dtype` with `nb_dims` axes.
+    """Describe sampling into an array of `dtype`.
 
-    `dim_A` is that array's shape, or the host address of it as int32.
+    Parameters
+    ----------
+    sampler_type
+        `CUDNN_SAMPLER_BILINEAR`, which is the only one.
+    nb_dims, dim_A
+        The number of that array's axes, and its shape or the host address of that as int32.
     """
     if isinstance(dim_A, numbers.Integral):
         sizes = ctypes.c_int * as_int_in(nb_dims, "nb_dims", 1, t.CUDNN_DIM_MAX)
@@ -174,14 +225,26 @@ def create_spatial_transformer_descriptor(
 
 
 def create_op_tensor_descriptor(op_type: int, dtype: DTypeLike) -> Descriptor:
-    """Describe the elementwise operation `op_type`, computed in `dtype`."""
+    """Describe an elementwise operation that is computed in `dtype`.
+
+    Parameters
+    ----------
+    op_type
+        A `CUDNN_OP_TENSOR_` constant, such as `CUDNN_OP_TENSOR_ADD`.
+    """
     operation = c.cudnnCreateOpTensorDescriptor()
     c.cudnnSetOpTensorDescriptor(operation, op_type, get_data_type(dtype), t.CUDNN_NOT_PROPAGATE_NAN)
     return Descriptor(operation, None)
 
 
 def create_reduce_tensor_descriptor(reduce_type: int, dtype: DTypeLike) -> Descriptor:
-    """Describe the reduction `reduce_type`, computed in `dtype`. Minima and maxima give indices."""
+    """Describe a reduction that is computed in `dtype`. Minima and maxima give indices.
+
+    Parameters
+    ----------
+    reduce_type
+        A `CUDNN_REDUCE_TENSOR_` constant, such as `CUDNN_REDUCE_TENSOR_ADD`.
+    """
     indices = t.CUDNN_REDUCE_TENSOR_NO_INDICES
     if reduce_type in (t.CUDNN_REDUCE_TENSOR_MIN, t.CUDNN_REDUCE_TENSOR_MAX):
         indices = t.CUDNN_REDUCE_TENSOR_FLATTENED_INDICES
@@ -208,9 +271,14 @@ def add_tensor(
 ) -> None:
     """srcDestData = alpha * biasData + beta * srcDestData, with the bias repeated along its axes of 1.
 
-    `handle` is from `get_handle`, and `biasDesc` and `srcDestDesc` are the values of `Descriptor`s. The
-    data are arrays or their addresses. `alpha` and `beta` are floats; or as ints, the host addresses of
-    a float32, or for float64 data of a float64.
+    Parameters
+    ----------
+    alpha, beta
+        Floats; or as ints, the host addresses of a float32, or for float64 data of a float64.
+    biasDesc, srcDestDesc
+        The `value` of each array's `Descriptor`.
+    biasData, srcDestData
+        The arrays, or their addresses.
     """
     handle = on_current_stream(as_handle(handle, "add_tensor"))
     is_double = kinds.Tensor.contents_of(srcDestDesc, "srcDestDesc").data_type == t.CUDNN_DATA_DOUBLE

@@ -23,7 +23,23 @@ if TYPE_CHECKING:
 
 
 class DropoutStates:
-    """A generator of masks that begins from `seed`, on the device of `handle` or the current one."""
+    """A generator of dropout masks.
+
+    Parameters
+    ----------
+    handle
+        A handle of the device that its states are to lie on, or None for the current device. In a
+        method, None stands for the current stream.
+    seed
+        The int that it begins from.
+
+    Notes
+    -----
+    The methods share these parameters:
+
+    dropout_ratio
+        The chance that an element becomes 0.
+    """
 
     def __init__(self, handle: Handle | None, seed: int) -> None:
         handle = get_handle() if handle is None else as_handle(handle, "DropoutStates")
@@ -36,10 +52,7 @@ class DropoutStates:
         set_dropout_descriptor(self._desc, default_handle(self._states.device), dropout_ratio)
 
     def forward(self, handle: Handle | None, x: Theirs, dropout_ratio: float) -> tuple[Theirs, Theirs]:
-        """The mask, and `x` with each element 0 by the chance `dropout_ratio`, and else scaled up.
-
-        With None as `handle`, the call goes to the current stream.
-        """
+        """The mask, and `x` with each element 0 by the chance `dropout_ratio`, and else scaled up."""
         with Calling("DropoutStates.forward", "x", x, handle) as call:
             set_dropout_descriptor(self._desc, call.handle, dropout_ratio)
             desc = flat(call.layout)
@@ -51,9 +64,14 @@ class DropoutStates:
     def backward(
         self, handle: Handle | None, dy: Theirs, dropout_ratio: float, reserve_space: Array
     ) -> Theirs:
-        """The gradient by the input, from the output's, `dy`, and the mask `reserve_space`.
+        """The gradient by the input of `forward`, for the same `dropout_ratio`.
 
-        `handle` and `dropout_ratio` are as in `forward`.
+        Parameters
+        ----------
+        dy
+            The gradient by the output.
+        reserve_space
+            The mask that `forward` returned.
         """
         with Calling("DropoutStates.backward", "dy", dy, handle) as call:
             set_dropout_descriptor(self._desc, call.handle, dropout_ratio)
@@ -82,9 +100,16 @@ def create_dropout_states(handle: Handle) -> Array:
 def create_dropout_descriptor(
     handle: Handle, dropout: float, states: Buffer | None, state_size_in_bytes: int, seed: int
 ) -> Descriptor:
-    """Describe dropout with the chance `dropout`, and seed its generator from `seed`.
+    """Describe dropout, and seed its generator.
 
-    `states` is an array or an address of `state_size_in_bytes` on the device of `handle`.
+    Parameters
+    ----------
+    dropout
+        The chance that an element becomes 0.
+    states, state_size_in_bytes
+        The generator's memory on the device of `handle`, as an array or an address, and its size.
+    seed
+        The int that the generator begins from.
     """
     handle = on_current_stream(as_handle(handle, "create_dropout_descriptor"))
     descriptor = DropoutDescriptor()
@@ -93,5 +118,13 @@ def create_dropout_descriptor(
 
 
 def set_dropout_descriptor(desc: Descriptor, handle: Handle, dropout: float) -> None:
-    """Give `desc` the chance `dropout`, and leave its states on the device of `handle` alone."""
+    """Change the chance of dropout, and leave the generator's states alone.
+
+    Parameters
+    ----------
+    desc
+        The `Descriptor` of the dropout, whose states are on the device of `handle`.
+    dropout
+        The chance that an element becomes 0.
+    """
     c.cudnnSetDropoutDescriptor(value_of(desc, "desc"), handle, dropout, None, 0, 0)

@@ -20,7 +20,13 @@ def create_fused_ops_plan(ops: int) -> Descriptor:
 def create_fused_ops_const_param_pack(
     ops: int, list_attr_param: Iterable[tuple[int, Descriptor | int]]
 ) -> Descriptor:
-    """What a plan for `ops` depends on: each label of `list_attr_param`, with its value."""
+    """The settings that a plan for `ops` depends on.
+
+    Parameters
+    ----------
+    list_attr_param
+        Pairs of a label and its value, as `set_fused_ops_const_param_pack_attribute` takes them.
+    """
     pack = Descriptor(capi.cudnnCreateFusedOpsConstParamPack(ops), None)
     for label, value in list_attr_param:
         set_fused_ops_const_param_pack_attribute(pack, label, value)
@@ -30,7 +36,13 @@ def create_fused_ops_const_param_pack(
 def create_fused_ops_variant_param_pack(
     ops: int, list_attr_param: Iterable[tuple[int, Buffer | float]]
 ) -> Descriptor:
-    """The arrays and numbers of a run of `ops`: each label of `list_attr_param`, with its value."""
+    """The arrays and numbers of a run of `ops`.
+
+    Parameters
+    ----------
+    list_attr_param
+        Pairs of a label and its value, as `set_fused_ops_variant_param_pack_attribute` takes them.
+    """
     pack = Descriptor(capi.cudnnCreateFusedOpsVariantParamPack(ops), None)
     for label, value in list_attr_param:
         set_fused_ops_variant_param_pack_attribute(pack, label, value)
@@ -40,7 +52,13 @@ def create_fused_ops_variant_param_pack(
 def set_fused_ops_const_param_pack_attribute(
     const_pack: Descriptor, param_label: int, desc_or_scalar: Descriptor | int
 ) -> None:
-    """Set `param_label` in `const_pack` to `desc_or_scalar`: a descriptor, a placeholder or a mode."""
+    """Set an entry of `const_pack`.
+
+    Parameters
+    ----------
+    desc_or_scalar
+        A `Descriptor`, or the constant of a placeholder or of a mode, as the label requires.
+    """
     value = desc_or_scalar.value if isinstance(desc_or_scalar, Descriptor) else desc_or_scalar
     capi.cudnnSetFusedOpsConstParamPackAttribute(value_of(const_pack, "const_pack"), param_label, value)
 
@@ -57,13 +75,25 @@ def get_fused_ops_const_param_pack_attribute(
 def set_fused_ops_variant_param_pack_attribute(
     var_pack: Descriptor, param_label: int, arr_or_scaler: Buffer | float
 ) -> None:
-    """Set `param_label` in `var_pack` to `arr_or_scaler`: a number, or an array that it keeps alive."""
+    """Set an entry of `var_pack`.
+
+    Parameters
+    ----------
+    arr_or_scaler
+        A number, or an array that the pack then keeps alive, as the label requires.
+    """
     pack = value_of(var_pack, "var_pack")
     capi.cudnnSetFusedOpsVariantParamPackAttribute(pack, param_label, arr_or_scaler)
 
 
 def get_fused_ops_variant_param_pack_attribute(var_pack: object, param_label: int) -> float:
-    """The number, or the array's address, for `param_label` in `var_pack`, a `Descriptor`'s value."""
+    """The number, or the array's address, for `param_label`. It is 0 if that is unset.
+
+    Parameters
+    ----------
+    var_pack
+        The `value` of the pack's `Descriptor`, and not the `Descriptor` itself.
+    """
     pack: Any = var_pack
     found = capi.cudnnGetFusedOpsVariantParamPackAttribute(pack, param_label)
     if found is None:

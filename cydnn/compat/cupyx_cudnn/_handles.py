@@ -75,7 +75,13 @@ def get_max_workspace_size() -> int:
 
 
 def set_max_workspace_size(size: int) -> None:
-    """Let the convolutions of all threads use up to `size` bytes of workspace."""
+    """Limit the workspace of this module's convolutions, in all threads.
+
+    Parameters
+    ----------
+    size
+        The most bytes that a convolution may use.
+    """
     _LIMIT.nbytes = as_int_in(size, "size", 0)
 
 

@@ -67,9 +67,12 @@ def _is_log(algorithm: int) -> bool:
 
 
 def activation_forward(x: Theirs, mode: int, coef: float = 0.0) -> Theirs:
-    """The activation `mode` of each element of `x`.
+    """An activation of each element of `x`.
 
-    `coef` is the clipped ReLU's ceiling, or ELU's alpha.
+    Parameters
+    ----------
+    mode
+        A `CUDNN_ACTIVATION_` constant, such as `CUDNN_ACTIVATION_RELU`.
     """
     with Calling("activation_forward", "x", x) as call:
         desc, y = flat(call.layout), call.empty(call.layout.shape)
@@ -78,7 +81,13 @@ def activation_forward(x: Theirs, mode: int, coef: float = 0.0) -> Theirs:
 
 
 def activation_backward(x: Theirs, y: Array, gy: Array, mode: int, coef: float = 0.0) -> Theirs:
-    """The gradient by `x`, from the `y` that `mode` and `coef` gave for it, and its gradient `gy`."""
+    """The gradient of `activation_forward` by `x`.
+
+    Parameters
+    ----------
+    mode, coef
+        Those of the forward pass.
+    """
     with Calling("activation_backward", "x", x) as call:
         desc, gx = flat(call.layout), call.empty(call.layout.shape)
         y, gy = call.dense(y, "y", call.layout), call.dense(gy, "gy", call.layout)
@@ -89,14 +98,28 @@ def activation_backward(x: Theirs, y: Array, gy: Array, mode: int, coef: float =
 
 
 def softmax_forward(x: Theirs, axis: int, algorithm: int) -> Theirs:
-    """The softmax of `x` along `axis`; or if `algorithm` is `CUDNN_SOFTMAX_LOG`, its logarithm."""
+    """The softmax of `x`, or its logarithm.
+
+    Parameters
+    ----------
+    axis
+        The axis that the sum runs along.
+    algorithm
+        `CUDNN_SOFTMAX_ACCURATE`; `CUDNN_SOFTMAX_FAST`, which runs as that; or `CUDNN_SOFTMAX_LOG`.
+    """
     with Calling("softmax_forward", "x", x) as call:
         function = F.log_softmax if _is_log(algorithm) else F.softmax
         return function(x, axis, out=call.empty(call.layout.shape), handle=call.handle)
 
 
 def softmax_backward(y: Theirs, gy: Array, axis: int, algorithm: int) -> Theirs:
-    """The gradient by the input, from the `y` of this `axis` and `algorithm` and its gradient `gy`."""
+    """The gradient of `softmax_forward` by its input.
+
+    Parameters
+    ----------
+    axis, algorithm
+        Those of the forward pass.
+    """
     with Calling("softmax_backward", "y", y) as call:
         function = F.log_softmax_backward if _is_log(algorithm) else F.softmax_backward
         return function(gy, y, axis, out=call.empty(call.layout.shape), handle=call.handle)
@@ -105,10 +128,15 @@ def softmax_backward(y: Theirs, gy: Array, axis: int, algorithm: int) -> Theirs:
 def pooling_forward(
     x: Array, y: Theirs, ksize: Sequence[int], stride: Sequence[int], pad: Sequence[int], mode: int
 ) -> Theirs:
-    """Pool `x` (N, C, spatial) by `mode` into `y`, which is C-contiguous, and return `y`.
+    """Pool `x` (N, C, spatial) over 2 or 3 axes into `y`, and return `y`.
 
-    `ksize`, `stride` and `pad` have a value for each of 2 or 3 axes. The shape of `y` says how many
-    windows there are, so the last may reach past the padding.
+    Parameters
+    ----------
+    y
+        A C-contiguous array. Its shape says how many windows there are, so the last may reach past the
+        padding.
+    mode
+        A `CUDNN_POOLING_` constant, such as `CUDNN_POOLING_MAX`.
     """
     with Calling("pooling_forward", "x", x) as call:
         x_desc, y_desc = _tensor(call.layout), _tensor(row_major(y, "y"))
@@ -125,9 +153,12 @@ def pooling_backward(
     pad: Sequence[int],
     mode: int,
 ) -> Theirs:
-    """The gradient by `x`, from the `y` that it gave and its gradient `gy`.
+    """The gradient of `pooling_forward` by `x`.
 
-    `ksize`, `stride`, `pad` and `mode` are those that `pooling_forward` took.
+    Parameters
+    ----------
+    ksize, stride, pad, mode
+        Those of the forward pass.
     """
     with Calling("pooling_backward", "x", x) as call:
         pooled = Layout.packed(call.layout.dtype, layout_of(y, "y").shape)
@@ -144,9 +175,17 @@ def ctc_loss(
 ) -> tuple[Theirs, Theirs]:
     """Each sequence's CTC loss, and the gradient of their sum by the scores before the softmax.
 
-    `probs` (T, N, symbols) holds probabilities, and symbol 0 is the blank. `labels` has one label after
-    another, and `label_length` and `input_length` have N ints each. Either constant serves as `algo`:
-    the result is deterministic wherever cuDNN can make it so.
+    Parameters
+    ----------
+    probs
+        The probabilities (T, N, symbols). Symbol 0 is the blank.
+    labels
+        The symbols of one label after another, as ints on the host.
+    label_length, input_length
+        For each of the N sequences, the symbols in its label and the steps that count.
+    algo
+        Either `CUDNN_CTC_LOSS_ALGO_` constant. The result is deterministic wherever cuDNN can make it
+        so.
     """
     with Calling("ctc_loss", "probs", probs) as call:
         ctc.ALGORITHM.member(algo)

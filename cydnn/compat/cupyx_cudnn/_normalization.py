@@ -112,13 +112,27 @@ def batch_normalization_forward_training(
 ) -> Theirs | tuple[Theirs, ...]:
     """y = gamma * (x - mean) / sqrt(variance + eps) + beta, with the statistics of the batch.
 
-    - `running_mean`, `running_var`: each becomes `decay` * itself + (1 - `decay`) * the batch's mean,
-      or its unbiased variance.
-    - `mean`, `inv_std`: with None for both, the result is (y, mean, 1 / sqrt(variance + eps)). Given
-      arrays take those two, and the result is y alone.
-    - `is_for_conv2d`: whether x is images, whose axes `d_layout` orders. If not, the channels are last.
-    - `cudnn_mode`: whether there are statistics for each channel, or for each element of an image.
-    - `debug`: it has no effect, since no mode can overflow.
+    Parameters
+    ----------
+    gamma, beta
+        The learnt factor and offset, with one element for each statistic, in any shape.
+    running_mean, running_var
+        Arrays of that size, which are updated in place.
+    mean, inv_std
+        With None for both, the result is (y, mean, 1 / sqrt(variance + eps)). Given arrays take those
+        two, and the result is y alone.
+    eps
+        A small number that keeps the root away from 0.
+    decay
+        The share of a running statistic that stays. The rest comes from the batch's mean, or its
+        unbiased variance.
+    is_for_conv2d
+        Whether x is images, whose axes `d_layout` orders. If not, the channels are last.
+    cudnn_mode
+        `CUDNN_BATCHNORM_PER_ACTIVATION` for statistics of each element of an image, or either spatial
+        mode for those of each channel.
+    debug
+        It has no effect, since no mode can overflow.
     """
     with Calling("batch_normalization_forward_training", "x", x) as call:
         norm = _Normalizing(call, is_for_conv2d, cudnn_mode, d_layout)
@@ -144,6 +158,11 @@ def batch_normalization_forward_training_ex(
     """The results of `batch_normalization_forward_training` for the same arguments, after a None.
 
     That stands for the reserve space, which the backward pass does not need.
+
+    Parameters
+    ----------
+    gamma, beta, running_mean, running_var, mean, inv_std, eps, decay, is_for_conv2d, cudnn_mode, debug
+        These are as in `batch_normalization_forward_training`.
     """
     with Calling("batch_normalization_forward_training_ex", "x", x) as call:
         norm = _Normalizing(call, is_for_conv2d, cudnn_mode, d_layout)
@@ -209,7 +228,12 @@ def batch_normalization_forward_inference(
 ) -> Theirs:
     """gamma * (x - mean) / sqrt(var + eps) + beta.
 
-    `is_for_conv2d`, `cudnn_mode` and `d_layout` are as in `batch_normalization_forward_training`.
+    Parameters
+    ----------
+    mean, var
+        The statistics to normalise by, which are usually the running ones from training.
+    gamma, beta, eps, is_for_conv2d, cudnn_mode
+        These are as in `batch_normalization_forward_training`.
     """
     with Calling("batch_normalization_forward_inference", "x", x) as call:
         norm = _Normalizing(call, is_for_conv2d, cudnn_mode, d_layout)
@@ -243,8 +267,14 @@ def batch_normalization_backward(
 ) -> tuple[Theirs, Theirs, Theirs]:
     """The gradients by `x`, `gamma` and beta, from that of the output, `gy`.
 
-    `mean`, `inv_std` and `reserve_space` are what the pass in training gave, and the settings are
-    those that it took.
+    Parameters
+    ----------
+    mean, inv_std
+        The statistics that the pass in training gave.
+    gamma, eps, is_for_conv2d, cudnn_mode, debug
+        These are as in `batch_normalization_forward_training`.
+    reserve_space
+        It is ignored, since the pass in training gives None for it.
     """
     with Calling("batch_normalization_backward", "x", x) as call:
         norm = _Normalizing(call, is_for_conv2d, cudnn_mode, d_layout)

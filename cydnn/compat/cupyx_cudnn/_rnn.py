@@ -191,13 +191,23 @@ def rnn_forward_inference(
 ) -> tuple[Theirs, Theirs, Theirs]:
     """Run a network over packed sequences, and return its last states and its outputs: (hy, cy, ys).
 
-    - `states`: the dropout between layers, which acts in training only.
-    - `direction_mode`, `rnn_mode`: whether each layer also runs from the end, and its cell.
-    - `hx`, `cx`: the first states, (layers * directions, batch, hidden size). Only an LSTM has `cx`,
-      and for other cells cy is empty.
-    - `w`: all weights, in the places that `get_rnn_lin_layer_matrix_params` and its twin give.
-    - `xs`: (the sum of `lengths`, size), step by step.
-    - `lengths`: how many sequences each step has, which never grows.
+    Parameters
+    ----------
+    states
+        The `DropoutStates` of the dropout between layers, which acts in training only.
+    direction_mode
+        `CUDNN_UNIDIRECTIONAL`, or `CUDNN_BIDIRECTIONAL` if each layer also runs from the end.
+    rnn_mode
+        The cell: `CUDNN_RNN_RELU`, `CUDNN_RNN_TANH`, `CUDNN_LSTM` or `CUDNN_GRU`.
+    hx, cx
+        The first states, each (layers * directions, batch, hidden size). Only an LSTM has `cx`, and for
+        other cells cy is empty.
+    w
+        All weights, in the places that `get_rnn_lin_layer_matrix_params` and its twin give.
+    xs
+        The input (the sum of `lengths`, size), step by step.
+    lengths
+        How many sequences each step has, which never grows.
     """
     with Calling("rnn_forward_inference", "xs", xs) as call:
         network = _Network(call, states, direction_mode, rnn_mode, hx, w, lengths, padded=False)
@@ -214,7 +224,13 @@ def rnn_forward_training(
     xs: Theirs,
     lengths: Lengths,
 ) -> tuple[Theirs, Theirs, Theirs, Theirs]:
-    """`rnn_forward_inference` with dropout. It returns (reserve_space, hy, cy, ys)."""
+    """`rnn_forward_inference` with dropout. It returns (reserve_space, hy, cy, ys).
+
+    Parameters
+    ----------
+    states, direction_mode, rnn_mode, hx, cx, w, xs, lengths
+        These are as in `rnn_forward_inference`.
+    """
     with Calling("rnn_forward_training", "xs", xs) as call:
         network = _Network(call, states, direction_mode, rnn_mode, hx, w, lengths, padded=False)
         return network.forward(t.CUDNN_FWD_MODE_TRAINING, cx, w)
@@ -235,9 +251,16 @@ def rnn_backward_data(
     dys: Array,
     lengths: Lengths,
 ) -> tuple[Theirs, Theirs, Theirs]:
-    """The gradients (dhx, dcx, dxs), from those of the outputs: `dhy`, `dcy` and `dys`.
+    """The gradients (dhx, dcx, dxs) by the first states and by the input.
 
-    `ys` and `reserve_space` are what `rnn_forward_training` gave for the other arguments.
+    Parameters
+    ----------
+    states, direction_mode, rnn_mode, hx, cx, w, xs, lengths
+        These are as in `rnn_forward_inference`.
+    ys, reserve_space
+        What the forward pass in training gave for the same arguments.
+    dhy, dcy, dys
+        The gradients by hy, cy and ys. `dcy` may be None.
     """
     with Calling("rnn_backward_data", "xs", xs) as call:
         network = _Network(call, states, direction_mode, rnn_mode, hx, w, lengths, padded=False)
@@ -255,7 +278,15 @@ def rnn_backward_weights(
     reserve_space: Array,
     lengths: Lengths,
 ) -> Theirs:
-    """The gradient by `w`. It follows `rnn_backward_data`, and takes the same arguments."""
+    """The gradient by `w`. Call `rnn_backward_data` first.
+
+    Parameters
+    ----------
+    states, direction_mode, rnn_mode, xs, hx, w, lengths
+        These are as in `rnn_forward_inference`.
+    ys, reserve_space
+        What the forward pass in training gave for the same arguments.
+    """
     with Calling("rnn_backward_weights", "xs", xs) as call:
         network = _Network(call, states, direction_mode, rnn_mode, hx, w, lengths, padded=False)
         return network.backward_weights(ys, reserve_space)
@@ -271,7 +302,15 @@ def rnn_forward_inference_ex(
     xs: Theirs,
     lengths: Lengths,
 ) -> tuple[Theirs, Theirs, Theirs]:
-    """`rnn_forward_inference` for a padded `xs` (steps, batch, size), and each sequence's length."""
+    """`rnn_forward_inference` for padded sequences.
+
+    Parameters
+    ----------
+    states, direction_mode, rnn_mode, hx, cx, w
+        These are as in `rnn_forward_inference`.
+    xs, lengths
+        The padded input (steps, batch, size), and the steps of each sequence.
+    """
     with Calling("rnn_forward_inference_ex", "xs", xs) as call:
         network = _Network(call, states, direction_mode, rnn_mode, hx, w, lengths, padded=True)
         return network.forward(t.CUDNN_FWD_MODE_INFERENCE, cx, w)[1:]
@@ -287,7 +326,15 @@ def rnn_forward_training_ex(
     xs: Theirs,
     lengths: Lengths,
 ) -> tuple[Theirs, Theirs, Theirs, Theirs]:
-    """`rnn_forward_training` for a padded `xs` (steps, batch, size), and each sequence's length."""
+    """`rnn_forward_training` for padded sequences.
+
+    Parameters
+    ----------
+    states, direction_mode, rnn_mode, hx, cx, w
+        These are as in `rnn_forward_inference`.
+    xs, lengths
+        The padded input (steps, batch, size), and the steps of each sequence.
+    """
     with Calling("rnn_forward_training_ex", "xs", xs) as call:
         network = _Network(call, states, direction_mode, rnn_mode, hx, w, lengths, padded=True)
         return network.forward(t.CUDNN_FWD_MODE_TRAINING, cx, w)
@@ -308,7 +355,15 @@ def rnn_backward_data_ex(
     dys: Array,
     lengths: Lengths,
 ) -> tuple[Theirs, Theirs, Theirs]:
-    """`rnn_backward_data` after `rnn_forward_training_ex`, with the same `xs` and `lengths`."""
+    """`rnn_backward_data` after `rnn_forward_training_ex`.
+
+    Parameters
+    ----------
+    states, direction_mode, rnn_mode, hx, cx, w, ys, reserve_space, dhy, dcy, dys
+        These are as in `rnn_backward_data`.
+    xs, lengths
+        The padded input (steps, batch, size), and the steps of each sequence.
+    """
     with Calling("rnn_backward_data_ex", "xs", xs) as call:
         network = _Network(call, states, direction_mode, rnn_mode, hx, w, lengths, padded=True)
         return network.backward_data(cx, w, ys, reserve_space, dhy, dcy, dys)
@@ -325,7 +380,15 @@ def rnn_backward_weights_ex(
     reserve_space: Array,
     lengths: Lengths,
 ) -> Theirs:
-    """`rnn_backward_weights` after `rnn_backward_data_ex`, with the same `xs` and `lengths`."""
+    """`rnn_backward_weights` after `rnn_backward_data_ex`.
+
+    Parameters
+    ----------
+    states, direction_mode, rnn_mode, hx, ys, w, reserve_space
+        These are as in `rnn_backward_weights`.
+    xs, lengths
+        The padded input (steps, batch, size), and the steps of each sequence.
+    """
     with Calling("rnn_backward_weights_ex", "xs", xs) as call:
         network = _Network(call, states, direction_mode, rnn_mode, hx, w, lengths, padded=True)
         return network.backward_weights(ys, reserve_space)
@@ -341,10 +404,22 @@ def create_rnn_descriptor(
     data_type: int,
     algo: int | None = None,
 ) -> Descriptor:
-    """Describe `num_layers` of the cell `mode`, with states of `hidden_size` and of `data_type`.
+    """Describe a stack of recurrent layers.
 
-    `dropout_desc` acts between layers. `input_mode` says whether the first layer has a matrix for its
-    input, `direction` whether layers also run from the end, and `algo` is by default the standard one.
+    Parameters
+    ----------
+    hidden_size, num_layers
+        The width of each layer's state, and the number of layers.
+    dropout_desc
+        The `Descriptor` of the dropout between layers.
+    input_mode
+        `CUDNN_LINEAR_INPUT`, or `CUDNN_SKIP_INPUT` if the first layer has no matrix for its input.
+    direction, mode
+        These are the `direction_mode` and the `rnn_mode` of `rnn_forward_inference`.
+    data_type
+        cuDNN's constant for the type, as `get_data_type` gives it.
+    algo
+        A `CUDNN_RNN_ALGO_` constant, by default the standard one.
     """
     rnn = RNNDescriptor(
         CELL.member(mode),
@@ -386,11 +461,22 @@ def get_rnn_lin_layer_matrix_params(
     w: Theirs,
     lin_layer_id: int,
 ) -> Theirs:
-    """The slice of the flat weights `w` that holds one gate's matrix, row by row.
+    """The slice of the flat weights that holds one gate's matrix, row by row.
 
-    `layer` counts the directions of each layer of `rnn_desc`, and `lin_layer_id` the gates for the
-    input and then those for the state. `x_desc` is of (batch, size, 1). `handle` and `w_desc` are not
-    read.
+    Parameters
+    ----------
+    handle, w_desc
+        These are not read.
+    rnn_desc
+        The network, from `create_rnn_descriptor`.
+    layer
+        The layer's number, where each direction counts as a layer.
+    x_desc
+        The `Descriptor` of one step of the input, (batch, size, 1).
+    w
+        All weights, as (weights,) or (weights, 1, 1).
+    lin_layer_id
+        The matrix's number: first the gates for the input, and then those for the state.
     """
     return _part(rnn_desc, layer, x_desc, w, lin_layer_id, is_bias=False)
 
@@ -404,5 +490,11 @@ def get_rnn_lin_layer_bias_params(
     w: Theirs,
     lin_layer_id: int,
 ) -> Theirs:
-    """The slice of `w` that holds the bias which goes with `get_rnn_lin_layer_matrix_params`."""
+    """The slice of `w` that holds the bias which goes with `get_rnn_lin_layer_matrix_params`.
+
+    Parameters
+    ----------
+    handle, rnn_desc, layer, x_desc, w_desc, w, lin_layer_id
+        These are as in that function.
+    """
     return _part(rnn_desc, layer, x_desc, w, lin_layer_id, is_bias=True)

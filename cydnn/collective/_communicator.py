@@ -30,7 +30,13 @@ _MOST_SECONDS = 1e8  # sockets and locks refuse much more
 def unique_id(device: DeviceLike | None = None) -> bytes:
     """128 bytes that name a new group. One rank makes them, and passes them to the others by any means.
 
-    They serve once, on GPUs or on the reference device as `device` says, while this process lives.
+    They serve once, while this process lives.
+
+    Parameters
+    ----------
+    device
+        Any GPU for a group of GPUs, or "cpu" for one on the reference device. By default it is the
+        default device.
     """
     with named("unique_id"):
         if devices.resolve(device) == devices.CPU:
@@ -46,10 +52,25 @@ def as_seconds(timeout: float) -> float:
 
 
 class Communicator:
-    """Rank `rank` of the `size` that have the same `id`, from `unique_id`. It waits for the others.
+    """One rank of a group. Making it waits for the other ranks.
 
     Every rank must make the same calls in the same order, each from a thread or process of its own.
-    `timeout` limits the wait to join, and on the reference device each call.
+
+    Parameters
+    ----------
+    id
+        The bytes from `unique_id`, which all ranks of the group share.
+    rank, size
+        This rank's number, counted from 0, and the number of ranks.
+    device
+        This rank's GPU, or "cpu". By default it is the default device.
+
+    Notes
+    -----
+    The methods share these parameters:
+
+    x
+        This rank's array, which has no gaps. Its type, shape and strides are the same on every rank.
     """
 
     def __init__(
@@ -109,7 +130,13 @@ class Communicator:
     def broadcast(
         self, x: Array, root: int = 0, *, out: Array | None = None, handle: Handle | None = None
     ) -> Array:
-        """Give every rank the x of rank `root`, in `out` or else in place, and return that."""
+        """Give every rank the x of one of them, in `out` or else in place, and return that.
+
+        Parameters
+        ----------
+        root
+            The rank whose values are sent.
+        """
         with named("broadcast"):
             root = as_int_in(root, "root", 0, self._size - 1)
             handle, layout = self._read("broadcast", handle, x, out)
@@ -126,7 +153,12 @@ class Communicator:
     ) -> Array:
         """Give every rank scale * op(x over all ranks), in `out` or else in place, and return that.
 
-        `op` is "sum", "product", "max", "min" or "average". The last, and a scale, need floats.
+        Parameters
+        ----------
+        op
+            "sum", "product", "max", "min" or "average". The last needs floats.
+        scale
+            A factor for the result. One that is not 1 needs floats.
         """
         with named("all_reduce"):
             check_choice(op, "op", OPS)
@@ -140,7 +172,13 @@ class Communicator:
         return out if scale == 1 else ops.multiply(out, float(scale), out=out, handle=handle)
 
     def close(self, *, abort: bool = False) -> None:
-        """Leave the group once this rank's calls are done, or with `abort` at once."""
+        """Leave the group.
+
+        Parameters
+        ----------
+        abort
+            Whether to leave at once, and not only when this rank's calls are done.
+        """
         if os.getpid() != self._process:
             return
         with self._lock:

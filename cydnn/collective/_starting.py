@@ -42,9 +42,15 @@ _SEVERAL_MACHINES = "For several machines, set CYDNN_RENDEZVOUS to rank 0's host
 def for_devices(
     devices: Iterable[DeviceLike] | None = None, *, timeout: float = TIMEOUT
 ) -> list[Communicator]:
-    """A group in this process, with a rank on each device; by default on each GPU.
+    """A group in this process, as a `Communicator` for each rank.
 
-    "cpu" may come many times. Each rank needs a thread of its own, which `run` provides.
+    Each rank needs a thread of its own, which `run` provides.
+
+    Parameters
+    ----------
+    devices
+        The device of each rank: different GPUs, or "cpu" any number of times. By default it is every
+        GPU, or one rank if the default device is "cpu".
     """
     with named("for_devices"):
         if devices is None:
@@ -68,6 +74,14 @@ def run(
     """Call `function(communicator)` for each rank of `for_devices`, and give the results in order.
 
     Each call has a thread whose default device is its rank's. The first error is raised at once.
+
+    Parameters
+    ----------
+    function
+        It takes a rank's `Communicator`, which is closed when it returns.
+    devices
+        The device of each rank: different GPUs, or "cpu" any number of times. By default it is every
+        GPU, or one rank if the default device is "cpu".
     """
     if not callable(function):
         raise ArgumentTypeError(f"run: function must be callable, not {type(function).__name__}")
@@ -90,8 +104,13 @@ def from_environment(
 ) -> Communicator:
     """This process's rank of the group that torchrun, mpirun or srun started; else a group of one.
 
-    `device` is by default the GPU with the local rank's number. Ranks on several machines need
-    `address`, or CYDNN_RENDEZVOUS: a "host:port" at which rank 0 listens until all have its id.
+    Parameters
+    ----------
+    device
+        This rank's device. By default it is the GPU with the local rank's number.
+    address
+        A "host:port" at which rank 0 listens until all have its id. Ranks on several machines need it.
+        By default it is the value of the environment variable `CYDNN_RENDEZVOUS`.
     """
     with named("from_environment"):
         rank, size, local_rank, local_size = _place()

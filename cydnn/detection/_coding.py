@@ -105,11 +105,18 @@ def encode_boxes(
     out: Out | None = None,
     handle: Handle | None = None,
 ) -> Out:
-    """The offsets of `boxes` from `priors`, over `variances`. All are (..., 4), and broadcast.
+    """The offsets of boxes from priors, as (..., 4).
 
-    For a prior of the size (w, h), "corner" is box - prior, and "corner_size" that over (w, h, w, h).
-    "center_size" is the shift of the centre over (w, h), and then log(the box's size / (w, h)).
-    `variances` may also be one number or four.
+    Parameters
+    ----------
+    boxes, priors
+        Arrays (..., 4) that broadcast.
+    variances
+        What the offsets are divided by: one number, four, or an array (..., 4) that broadcasts too.
+    coding
+        For a prior of the size (w, h), "corner" is box - prior, and "corner_size" that over
+        (w, h, w, h). "center_size" is the shift of the centre over (w, h), and then log(the box's
+        size / (w, h)).
     """
     return _code(_encode_boxes, coding, variances, out, handle, boxes=boxes, priors=priors)
 
@@ -123,5 +130,13 @@ def decode_boxes(
     out: Out | None = None,
     handle: Handle | None = None,
 ) -> Out:
-    """The boxes that `encode_boxes` would turn into `offsets`."""
+    """The boxes that `encode_boxes` would turn into `offsets`.
+
+    Parameters
+    ----------
+    offsets, priors
+        Arrays (..., 4) that broadcast.
+    variances, coding
+        These are as in `encode_boxes`.
+    """
     return _code(_decode_boxes, coding, variances, out, handle, offsets=offsets, priors=priors)

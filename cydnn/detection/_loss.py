@@ -141,12 +141,30 @@ def multibox_loss(
     out: Out | None = None,
     handle: Handle | None = None,
 ) -> Out:
-    """The loss of predicted `offsets` (..., 4) and `scores` (..., C), for priors with `labels` (...).
+    """The loss of a detector's predictions for its priors.
 
-    A prior's loss is the cross-entropy, "softmax" or "logistic", of its scores against its label, or
-    against `background` for -1. If it is matched, `box_weight` times the "smooth_l1" or "l2" (d² / 2)
-    loss of offsets - `targets` is added. With the label -2 it is 0. "mean" divides the "sum" by the
-    number of matched priors, or by 1 if there are none; "none" gives each prior's loss.
+    A prior's loss is the cross-entropy of its scores against its label, or against `background` for -1.
+    If it is matched, the loss of offsets - targets is added. With the label -2 it is 0.
+
+    Parameters
+    ----------
+    offsets, scores
+        The predicted offsets (..., 4), and the scores (..., C) before any softmax.
+    targets
+        The wanted offsets (..., 4), such as `encode_boxes` gives.
+    labels
+        Each prior's label (...), such as `match` or `mine` gives.
+    background
+        The class that stands for no object. A logistic loss may have None, for no such class.
+    class_loss
+        "softmax" for one class among all, or "logistic" for a sigmoid of each score.
+    box_loss
+        "smooth_l1", or "l2" for d² / 2.
+    box_weight
+        The factor of the loss of the offsets.
+    reduction
+        "sum"; "mean", which divides that by the number of matched priors, or by 1 if there are none; or
+        "none" for each prior's loss.
     """
     with named("multibox_loss"):
         arrays: Named = {"offsets": offsets, "scores": scores, "targets": targets, "labels": labels}
@@ -205,7 +223,17 @@ def multibox_loss_backward(
     out: tuple[Array | None, Array | None] | None = None,
     handle: Handle | None = None,
 ) -> tuple[DeviceArray, DeviceArray]:
-    """The gradients of `multibox_loss` by offsets and by scores. `grad_output` may be a number."""
+    """The gradients of `multibox_loss` by the offsets and by the scores.
+
+    Parameters
+    ----------
+    grad_output
+        The gradient by the loss. It may be a number, such as 1.0.
+    offsets, scores, targets, labels, background, class_loss, box_loss, box_weight, reduction
+        These are as in the forward pass.
+    out
+        A pair of arrays for the two gradients. A new array is made in place of a None.
+    """
     with named("multibox_loss_backward"):
         if out is not None and not (isinstance(out, tuple) and len(out) == 2):
             raise ArgumentTypeError("out must be a pair of arrays, for the offsets and the scores")

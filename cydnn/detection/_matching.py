@@ -43,16 +43,24 @@ _BAD_BOX = (
 
 
 class Matches(NamedTuple):
-    """What `match` found for each prior. The arrays are (..., P), and `boxes` is (..., P, 4)."""
+    """What `match` found for each prior. The arrays are (..., P), and `boxes` is (..., P, 4).
+
+    Parameters
+    ----------
+    indices
+        The place of its box in the image's list; -1 if it has none, and -2 if it is left out.
+    overlaps
+        Its greatest overlap with any box.
+    labels
+        Its box's label; or again -1 or -2.
+    boxes
+        Its box; or if it has none, the prior itself.
+    """
 
     indices: DeviceArray
-    """Its box's place in the image's list; -1 if it has none, and -2 if it is left out."""
     overlaps: DeviceArray
-    """Its greatest overlap with any box."""
     labels: DeviceArray
-    """Its box's label; or again -1 or -2."""
     boxes: DeviceArray
-    """Its box; or if it has none, the prior itself."""
 
 
 @partial(ops.Formula, name=faults.worded("match", _BAD_BOX))
@@ -107,12 +115,22 @@ def match(
     only_inside: bool = False,
     handle: Handle | None = None,
 ) -> Matches:
-    """Match `priors` (..., P, 4) to the true `boxes` (..., G, 4), whose `labels` are (..., G).
+    """Find the true box that each prior is to predict, and return the `Matches`.
 
-    The leading axes broadcast, and the label -1 pads an image's list. Again and again, the free prior
-    and the free box that overlap most are paired, while that intersection over union exceeds 1e-6.
-    Each other prior then gets its best box, if their overlap is at least `threshold`; with None, none
-    does. Of equals, the first wins. `only_inside` leaves out the priors that leave [0, 1].
+    Again and again, the free prior and the free box that overlap most are paired, while that
+    intersection over union exceeds 1e-6. Of equals, the first wins. The leading axes broadcast.
+
+    Parameters
+    ----------
+    priors
+        The priors (..., P, 4).
+    boxes, labels
+        The true boxes (..., G, 4) and their classes (..., G). The label -1 pads an image's list.
+    threshold
+        Each other prior then gets its best box, if their overlap is at least this. With None, none
+        does.
+    only_inside
+        Whether to leave out the priors that leave [0, 1].
     """
     with calling("match", handle, priors=priors, boxes=boxes, labels=labels) as (
         handle,

@@ -71,11 +71,20 @@ def mine(
     out: Out | None = None,
     handle: Handle | None = None,
 ) -> Out:
-    """The priors' `labels` (..., P), with -2 for those that are not hard enough to train on.
+    """The priors' labels, with -2 for those that are not hard enough to train on.
 
-    Each image keeps its matched priors, and the floor(`ratio` * their number) of label -1 that have
-    the highest `losses`. The ratio is 3 unless given. With `sample_size` in its place, it keeps just
-    that many, matched or not. A loss of -inf is never chosen, and of equals the first is.
+    Parameters
+    ----------
+    losses
+        Each prior's loss (..., P). The highest are chosen, and of equals the first. A loss of -inf is
+        never chosen.
+    labels
+        Each prior's label (..., P), such as `match` gives.
+    ratio
+        Each image keeps its matched priors, and floor(ratio * their number) of label -1. It is 3 by
+        default.
+    sample_size
+        In place of `ratio`, the number of priors that each image keeps, matched or not.
     """
     with calling("mine", handle, losses=losses, labels=labels, out_=out) as (handle, loss, label, _):
         check_kind("losses", loss, REAL)
@@ -129,11 +138,17 @@ def nms(
     out: Out | None = None,
     handle: Handle | None = None,
 ) -> Out:
-    """The `scores` (..., P) of `boxes` (..., P, 4), with -inf for those that are suppressed.
+    """Non-maximum suppression: the scores, with -inf for the boxes that are suppressed.
 
-    From the highest score down, a box is kept unless its intersection over union with a kept one
-    exceeds `threshold`. Only the `top_k` highest take part, and none that is -inf. The leading axes
-    broadcast.
+    Parameters
+    ----------
+    boxes, scores
+        Arrays (..., P, 4) and (..., P), whose leading axes broadcast. A score of -inf takes no part.
+    threshold
+        From the highest score down, a box is kept unless its intersection over union with a kept one
+        exceeds this.
+    top_k
+        If it is given, only so many of the highest take part, and the others are suppressed.
     """
     with calling("nms", handle, boxes=boxes, scores=scores, out_=out) as (handle, box, score, _):
         check_boxes("boxes", box, "P")

@@ -1,4 +1,10 @@
-"""Utilities for devices and their memory. `cuda.core.Device` has a GPU's properties."""
+"""Utilities for devices and their memory. `cuda.core.Device` has a GPU's properties.
+
+Where their own text does not say otherwise, the names here share these parameters:
+
+device
+    A GPU's number, any library's device, or "cpu". By default it is the default device.
+"""
 
 from cydnn.devices._memory_test import MemoryReport, check_memory
 from cydnn.devices._peers import copy, set_peer_access

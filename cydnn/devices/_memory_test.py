@@ -27,7 +27,17 @@ _count_wrong = ops.Formula(lambda block, byte: ops.sum(block != byte), name="che
 
 
 class MemoryReport(NamedTuple):
-    """The `nbytes` tested from `address`, how many wrong bytes were read, and where the first are."""
+    """What `check_memory` found.
+
+    Parameters
+    ----------
+    address, nbytes
+        Where the tested memory begins, and its size.
+    errors
+        How many wrong bytes were read, over all passes.
+    addresses
+        The addresses of the first of those.
+    """
 
     address: int
     nbytes: int
@@ -49,6 +59,24 @@ def check_memory(
     The pass "write" sets every byte to `pattern`. "invert" goes up a block at a time, reads it, and
     writes the complement before it reads the next. "verify" goes down and reads the complement. So
     they find a bit that is stuck either way, and a write that lands in another block.
+
+    It returns a `MemoryReport`.
+
+    Parameters
+    ----------
+    array
+        Any library's array on the device, with no gaps.
+    passes
+        The name of a pass, or several, which run in the order given.
+    pattern
+        The byte to write, from 0 to 255.
+    block_size
+        The bytes in a block.
+    max_addresses
+        The most addresses of wrong bytes to report.
+    handle
+        The `Handle` on whose stream the work runs. By default it is the thread's own, which follows the
+        arrays' stream.
     """
     with calling("check_memory", handle, array=array) as (handle, whole):
         names = list(passes) if isinstance(passes, Iterable) and type(passes) is not str else [passes]

@@ -21,9 +21,16 @@ if TYPE_CHECKING:
 
 
 def set_peer_access(device: DeviceLike, peer: DeviceLike, enabled: bool = True) -> None:
-    """Let the GPU `device` address cydnn's arrays on the GPU `peer`, old and new; or stop that.
+    """Let one GPU address cydnn's arrays on another, old and new.
 
     Copies then need not go through the host, and a kernel may be given such an array's `ptr`.
+
+    Parameters
+    ----------
+    device, peer
+        The GPU that gets the access, and the one that holds the arrays.
+    enabled
+        With False, the access is taken away.
     """
     with named("set_peer_access"):
         ours, theirs = devices.resolve(device), devices.resolve(peer)
@@ -47,10 +54,22 @@ def copy(
     out: Out | None = None,
     handle: Handle | None = None,
 ) -> Out:
-    """Any library's array, copied to a new one on `device`, or into `out` on whichever device.
+    """A copy of an array, on the same device or on another.
 
-    The copy runs on the stream of `handle`, which is the destination's, or else on its default
-    stream. It comes after the source's earlier uses. Between GPUs, the host does not wait.
+    It comes after the source's earlier uses. Between GPUs, the host does not wait.
+
+    Parameters
+    ----------
+    source
+        Any library's array on a device.
+    device
+        Where the copy goes. By default it is the device of `out` or of `handle`, or else the default
+        device.
+    out
+        An array of the same type and shape to fill and return. By default it is a new `DeviceArray`.
+    handle
+        A handle of the destination, on whose stream the copy runs. By default it runs on that device's
+        default stream.
     """
     with named("copy"):
         layout = Part.of(source, "source").layout

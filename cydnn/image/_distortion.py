@@ -73,12 +73,27 @@ def distort(
 ) -> Out:
     """A batch (N, ...) of values v from 0 to 255, with three random changes to each image.
 
-    Each happens with the probability `p`, which may be a triple, and clips to 0 and 255. The first is
-    v + b, with b uniform within +-`brightness`. These two follow, in either order:
+    Each clips to 0 and 255. The first is v + b, with b uniform within `brightness` of 0. These two
+    follow, in either order:
 
     - f * (v - 128) + 128, where f = 259 * (u + 255) / (255 * (259 - u)), u = 255 * (c - 1), and c is
       uniform in the range `contrast`;
     - floor(255 * (v / 255) ** (1 / g)), with g uniform in the range `gamma`. The floor always happens.
+
+    Parameters
+    ----------
+    input
+        The batch. Its first axis counts the images.
+    brightness
+        The largest shift b, from 0 to 255.
+    contrast
+        The range (low, high) of c, within 0 and 2. A c of 1 changes nothing.
+    gamma
+        The range (low, high) of g, within 0.001 and 1000. A g of 1 changes nothing.
+    p
+        The probability of each change: one for all, or three for brightness, contrast and gamma.
+    generator
+        The `ops.Generator` to draw from. By default it is the one that `ops.manual_seed` seeds.
     """
     with calling("distort", handle, input=input, out_=out) as (handle, x, _):
         if not x.shape:

@@ -124,10 +124,17 @@ def resize(
     out: Out | None = None,
     handle: Handle | None = None,
 ) -> Out:
-    """(..., H, W) at `size`, or the size of `out`, as PyTorch's bilinear `interpolate`.
+    """Images at another size, as PyTorch's bilinear `interpolate` gives them.
 
-    Output i of n samples m inputs at (i + 0.5) * m / n - 0.5; or with `align_corners`, at
-    i * (m - 1) / (n - 1).
+    Parameters
+    ----------
+    input
+        The images (..., H, W).
+    size
+        The new (H, W), or one int for both. By default it is that of `out`.
+    align_corners
+        Whether the corner pixels' centres stay in place. Output i of n then samples m inputs at i *
+        (m - 1) / (n - 1), and otherwise at (i + 0.5) * m / n - 0.5.
     """
     with calling("resize", handle, input=input, out_=out) as (handle, x, _):
         sizes, to = _sizes("input", x), _resized(handle, "size", x, size, out)
@@ -164,9 +171,18 @@ def resize_backward(
     out: Out | None = None,
     handle: Handle | None = None,
 ) -> Out:
-    """The gradient of `resize` for an input of `input_size`, or the size of `out`.
+    """The gradient of `resize` by its input.
 
     Each input pixel gathers its own sum, so the result is the same in every run.
+
+    Parameters
+    ----------
+    grad_output
+        The gradient by the resized images.
+    input_size
+        The (H, W) of the input, or one int for both. By default it is that of `out`.
+    align_corners
+        That of the forward pass.
     """
     with calling("resize_backward", handle, grad_output=grad_output, out_=out) as (handle, dy, _):
         sizes, to = _sizes("grad_output", dy), _resized(handle, "input_size", dy, input_size, out)
@@ -194,10 +210,16 @@ def gaussian_blur(
     out: Out | None = None,
     handle: Handle | None = None,
 ) -> Out:
-    """(..., H, W) under the weights exp(-(i ** 2 + j ** 2) / (2 * sigma ** 2)), scaled to sum to 1.
+    """Images under the weights exp(-(i ** 2 + j ** 2) / (2 * sigma ** 2)), scaled to sum to 1.
 
-    Each setting may be a pair, for H and W. The window is odd, and by default reaches 4 * sigma each
-    way. Past the edges, the edge pixels repeat.
+    Parameters
+    ----------
+    input
+        The images (..., H, W). Past the edges, the edge pixels repeat.
+    sigma
+        The standard deviation in pixels, or a pair for H and W.
+    kernel_size
+        The window's odd size, or a pair of them. By default it reaches 4 * sigma each way.
     """
     with calling("gaussian_blur", handle, input=input, out_=out) as (handle, x, _):
         _sizes("input", x)

@@ -119,11 +119,25 @@ def lstsq(
     out: Out | None = None,
     handle: Handle | None = None,
 ) -> Out:
-    """The x that minimises |a x - b|, for a (m, n) with m >= n, and b (m,) or (m, k).
+    """The x that minimises the length of a @ x - b. It is (n,) or (n, k).
 
-    It waits for the device, and raises if `a` or `b` is not finite, or if `a` is rank-deficient: that
-    is, with its columns scaled to a length of 1, its least singular value is estimated to be at most
-    `rcond`. The default is 4 sqrt(m) times the type's epsilon.
+    It waits for the device, and raises if `a` or `b` is not finite.
+
+    Parameters
+    ----------
+    a
+        The matrix (m, n), with m >= n, in float32 or float64.
+    b
+        The right side (m,), or k of them as (m, k), in the same type.
+    rcond
+        It raises `RankDeficientError` if, with the columns of `a` scaled to a length of 1, the least
+        singular value is estimated to be at most this. The default is 4 sqrt(m) times the type's
+        epsilon.
+    out
+        The array that receives the result, and is returned. By default it is a new `DeviceArray`.
+    handle
+        The `Handle` on whose stream the work runs. By default it is the thread's own, which follows the
+        arrays' stream.
     """
     handle, left, right, given = operands("lstsq", handle, ("a", "b", "out"), a, b, out)
     with named("lstsq"):

@@ -22,7 +22,17 @@ if TYPE_CHECKING:
 
 
 class Progress(NamedTuple):
-    """How many components are found, the steps spent on the next, and whether that is all of them."""
+    """How far a `PCA` has come.
+
+    Parameters
+    ----------
+    component
+        How many components are found.
+    iteration
+        The steps spent on the next one.
+    done
+        Whether all of them are found.
+    """
 
     component: int
     iteration: int
@@ -39,7 +49,7 @@ _distance = ops.Formula(lambda a, b: ops.norm(a - b), name="distance")
 
 
 class PCA:
-    """The first `components` principal components of x (samples, features), which is not changed.
+    """The first principal components of some data, which are found one at a time.
 
     Nothing is found until `run`. A step takes the loading p to R' R p, where R is `residuals`, and
     keeps p and the score R p orthogonal to those before. When a step moves p by at most `tolerance`, or
@@ -48,6 +58,21 @@ class PCA:
         x = mean + scores @ loadings' + residuals
 
     with zeros in the columns that are still to come. `singular_values` and `converged` are on the host.
+
+    Parameters
+    ----------
+    x
+        The data (samples, features), in float32 or float64. It is not changed.
+    components
+        How many to find, from 1 to the smaller side of x.
+    max_iterations
+        The most steps to spend on one component.
+    tolerance
+        The distance by which a step may move p if it has converged. By default it is the type's epsilon
+        to the power 2/3.
+    handle
+        The `Handle` on whose stream the work runs. By default it is the thread's own, which follows the
+        arrays' stream.
     """
 
     def __init__(
@@ -98,7 +123,13 @@ class PCA:
         return Progress(self._component, self._iteration, self._component == len(self.converged))
 
     def run(self, steps: int | None = None) -> Progress:
-        """Go on for at most so many steps, or to the end. Each step waits for the device."""
+        """Go on finding components, and return the `Progress`. Each step waits for the device.
+
+        Parameters
+        ----------
+        steps
+            The most steps to take in this call. By default it goes on to the end.
+        """
         with calling("PCA.run", self._handle, residuals=self.residuals) as (handle, _):
             left = np.inf if steps is None else as_int_in(steps, "steps", 0)
             check_may_wait(handle)

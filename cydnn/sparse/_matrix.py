@@ -42,9 +42,19 @@ _ON_HOST = np.ndarray, list, tuple, range
 class CSR:
     """A matrix of float32 or float64 in compressed sparse rows, on one device.
 
-    Row i has the values `data[indptr[i]:indptr[i + 1]]`, in the columns at the same places of
-    `indices`, which must rise. The arguments are NumPy arrays, lists, or any library's arrays on the
-    device. They are copied, and the structure is checked on the host.
+    Row i has the values `data[indptr[i]:indptr[i + 1]]`. The three arrays are NumPy arrays, lists, or
+    any library's arrays on the device. They are copied, and the structure is checked on the host.
+
+    Parameters
+    ----------
+    data
+        The stored values, row after row.
+    indices
+        The column of each value. Within a row they must rise.
+    indptr
+        Where each row starts in `data`, and then where the last one ends.
+    shape
+        The numbers of rows and of columns.
     """
 
     __array_ufunc__ = None  # NumPy's and CuPy's arrays then leave `x @ a` to us
@@ -85,7 +95,13 @@ class CSR:
 
     @classmethod
     def from_dense(cls, x: Array, *, handle: Handle | None = None) -> Self:
-        """The elements of a matrix on the device that are not 0."""
+        """The elements of a dense matrix that are not 0.
+
+        Parameters
+        ----------
+        x
+            A matrix on the device, in float32 or float64.
+        """
         with named("CSR.from_dense"):
             return cls._of(_dense.from_dense("CSR.from_dense", x, handle))
 
@@ -97,7 +113,15 @@ class CSR:
         *,
         handle: Handle | None = None,
     ) -> Self:
-        """A copy of a SciPy sparse matrix of any format. Columns are sorted, and repeats added up."""
+        """A copy of a SciPy matrix. Columns are sorted, and repeats added up.
+
+        Parameters
+        ----------
+        matrix
+            A sparse array or matrix of any of SciPy's formats.
+        dtype
+            float32 or float64. By default it is the matrix's own type, which must then be one of those.
+        """
         with named("CSR.from_scipy"):
             if not type(matrix).__module__.startswith("scipy.sparse"):
                 raise ArgumentTypeError(f"expected a SciPy sparse matrix, not {type(matrix).__name__}")
@@ -169,7 +193,13 @@ class CSR:
             return self._of(_transposed("CSR.transpose", handle, self._stored))
 
     def slice(self, rows: Span, columns: Span = slice(None), *, handle: Handle | None = None) -> Self:
-        """A copy of `self[rows, columns]`. Each is a slice with a step of 1, or an int for one."""
+        """A copy of `self[rows, columns]`.
+
+        Parameters
+        ----------
+        rows, columns
+            Each is a slice with a step of 1, or an int for one. The result always has two axes.
+        """
         with named("CSR.slice"):
             handle = _handle("CSR.slice", handle, self)
             down, across = _span(rows, self.shape[0], "rows"), _span(columns, self.shape[1], "columns")
@@ -273,7 +303,15 @@ def _check_alike(a: CSR, b: CSR) -> None:
 
 
 def add(a: CSR, b: CSR, *, alpha: float = 1.0, beta: float = 1.0, handle: Handle | None = None) -> CSR:
-    """alpha * a + beta * b. It stores a value wherever one of them does, even if that is 0."""
+    """alpha * a + beta * b. It stores a value wherever one of them does, even if that is 0.
+
+    Parameters
+    ----------
+    a, b
+        Two `CSR` matrices of one shape and type, on one device.
+    alpha, beta
+        The numbers that scale them.
+    """
     with named("add"):
         _check_alike(a, b)
         if a.shape != b.shape:
@@ -318,10 +356,17 @@ def matmul(
     out: Array | None = None,
     handle: Handle | None = None,
 ) -> CSR | Array:
-    """alpha * a b + beta * out, where a or b is a `CSR`, and the other a dense vector or matrix.
+    """alpha * (a @ b) + beta * out.
 
-    The result is column-major if the dense operand is. If both are `CSR`s, so is the result: it stores
+    The result is column-major if the dense operand is. If both are sparse, so is the result: it stores
     a value wherever a term falls, and there is no `out`.
+
+    Parameters
+    ----------
+    a, b
+        One is a `CSR`. The other is a dense vector or matrix of the same type, or a `CSR` too.
+    alpha, beta
+        The factors of the product, and of what `out` held before. A `beta` that is not 0 needs `out`.
     """
     with named("matmul"):
         on_left = not isinstance(a, CSR)

@@ -51,7 +51,7 @@ import importlib
 from types import ModuleType
 from typing import TYPE_CHECKING
 
-__version__ = "0.1.0"
+__version__ = "0.2.0"
 _SUBPACKAGES = (
     *("blas", "capi", "functional", "graph", "ops", "reference", "typing"),
     *("collective", "compat", "detection", "devices", "image", "solver", "sparse"),

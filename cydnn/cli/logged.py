@@ -68,18 +68,12 @@ class LoggedRunner:
         invocation = _form_of(call).invocation
         assert invocation
         self._function = getattr(capi, invocation.function)
-        try:
-            with handle._locked():
-                self._arguments = [self._value(term) for term in invocation.arguments]
-        except (cydnn.ArgumentError, cydnn.ArgumentTypeError) as error:
-            raise not_supported(f"it cannot be made again: {error}") from None
+        with handle._locked():
+            self._arguments = [self._value(term) for term in invocation.arguments]
         cydnn.synchronize(handle.device)  # the arrays were filled on another stream
 
     def run(self, handle: cydnn.Handle, addresses: Sequence[int], workspace: int) -> None:
-        try:
-            self._function(*self._arguments)
-        except (cydnn.ArgumentError, cydnn.ArgumentTypeError) as error:
-            raise not_supported(f"it cannot be made again: {error}") from None
+        self._function(*self._arguments)
 
     def _value(self, term: terms.Term, itself: object = None) -> Any:  # noqa: ANN401
         """What a script would compute. An array is its address, which no stream has to wait for."""

@@ -128,7 +128,12 @@ def _timed(
     """The ways' rows, with their ranks in the search. A logged call has no result to check."""
     is_logged = any(AS_LOGGED in way.notes for way in ways)
     lenient = Options(None, False, options.cold, options.check and not is_logged)
-    rows = race.rerun(handle, problem, ways, lenient)
+    try:
+        rows = race.rerun(handle, problem, ways, lenient)
+    except _NO_WAY as error:  # a log may hold what our checks refuse, and the search must not be lost
+        if len(ways) == 1:
+            return [Candidate._refused(ways[0], error)]
+        return [row for way in ways for row in _timed(handle, problem, [way], options, searched)]
     ranks = {_key(row): row.heuristic_rank for row in searched.candidates}
     return [
         replace(row, heuristic_rank=ranks.get(_key(row)), refusal=row.refusal or _breach(row, options))

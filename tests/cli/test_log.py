@@ -169,6 +169,11 @@ def test_a_log_without_executions_says_how_to_record_one():
         entries(b"".join(records("legacy", "(Create|Set|Backend)")))
 
 
+def test_lines_that_end_in_cr_alone_are_named_as_the_cause():
+    with pytest.raises(InputError, match="CR alone"):
+        entries(LEGACY[0].replace(b"\n", b"\r"))
+
+
 def test_a_line_past_the_limit_is_refused_without_reading_on():
     blocks = iter([LEGACY[0], *repeat(b"x" * (1 << 20), 50)])
     stream = type("Stream", (), {"read": lambda self, size: next(blocks)})()

@@ -150,6 +150,19 @@ def test_pytorchs_attention_is_made_again_on_the_problems_strides():
     assert pattern.choice == cydnn.Engine(6, ((capi.CUDNN_KNOB_TYPE_KERNEL_CFG, 26),))
 
 
+def test_each_norms_backward_operation_gives_back_its_problem():
+    cases = [
+        {"norm": "layer", "input": [24, 64], "dtype": "bfloat16"},
+        {"norm": "rms", "input": [7, 40], "dtype": "float16", "parameter_dtype": "float32"},
+        {"norm": "batch", "input": [4, 16, 5, 6], "dtype": "float16", "format": "NHWC"},
+        {"norm": "group", "input": [4, 16, 5, 6], "groups": 16},
+    ]
+    logs = real_logs("norms", [json.dumps(case | {"direction": "backward"}) for case in cases])
+    for keywords, text in logs.items():
+        (entry,), warnings = entries(with_an_execution(text).encode())
+        assert (entry.problem, warnings) == (cydnn.NormalizationProblem.of(**json.loads(keywords)), [])
+
+
 def test_each_legacy_norm_is_a_batch_norm_in_its_direction():
     for name, text in real_logs("calls", norms.LEGACY).items():
         (entry,), warnings = entries(as_if_it_ran(text).encode())

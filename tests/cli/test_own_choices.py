@@ -217,6 +217,20 @@ class TestTiming:
         expected = torch.nn.functional.layer_norm(x.view(24, 64), (64,), scale, bias)
         np.testing.assert_allclose(y.view(24, 64), expected, atol=2e-3)
 
+    def test_a_choice_that_raises_costs_no_other_candidate(self, bench):
+        with mock.patch.object(capi, "cudnnBatchNormalizationForwardTrainingEx") as function:
+            function.side_effect = cydnn.ArgumentError("x is too small")
+            result = bench(BATCH_NORM)
+        assert result.winner and "x is too small" in own(result)[0][0].refusal
+
+    def test_attentions_single_operation_is_built_from_its_record(self):
+        (entry,), _ = entries(from_here(executions("transformer")[1]))
+        planned = mock.patch.object(logged, "_execution_plan", side_effect=InterruptedError)
+        with cydnn.Handle("cpu") as handle, planned as plan, pytest.raises(InterruptedError):
+            logged.LoggedRunner(handle, next(iter(entry.chosen)).call)
+        _, (operation,) = plan.call_args.args
+        assert operation.ptr and plan.call_args.kwargs == {"engine": 0, "knobs": {}}
+
     def test_a_resumed_run_times_a_choice_that_has_changed(self, bench, tmp_path):
         first = bench(by_algorithm(PRECOMP))
         assert bench(by_algorithm(PRECOMP), "--resume").candidates == first.candidates

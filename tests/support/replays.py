@@ -113,6 +113,17 @@ def log_attention(settings):
         os.write(1, f"<pack>0</{text}>\n".encode())
 
 
+def log_norms(settings):
+    """The same for normalisations."""
+    from cydnn.tuning import graph
+
+    for text in settings:
+        os.write(1, f"<{text}>\n".encode())
+        with mock.patch.object(graph, "LoweredGraph"):
+            cydnn.NormalizationProblem.of(**json.loads(text))._graph.lowered(None, 16)
+        os.write(1, f"<pack>0</{text}>\n".encode())
+
+
 def log_single_attention(names):
     """The backend's single operation, with a causal mask in its subgraph, and with dropout."""
     from cydnn._backend import tensors
@@ -166,7 +177,7 @@ def with_an_execution(log):
 
 
 def real_logs(what, names):
-    """By name, the logs of "calls" of functions, or of the descriptors of "graphs" or "attention"."""
+    """By name, the logs of "calls" of functions, or of the descriptors of "graphs" and the like."""
     result = python(
         "-m", "support.replays", what, *names, CUDNN_LOGLEVEL_DBG="3", CUDNN_LOGDEST_DBG="stdout"
     )
@@ -202,5 +213,6 @@ if __name__ == "__main__":
         "calls": log_plausible_calls,
         "graphs": log_graphs,
         "attention": log_attention,
+        "norms": log_norms,
         "sdpa": log_single_attention,
     }[sys.argv[1]](sys.argv[2:])

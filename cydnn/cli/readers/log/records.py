@@ -38,6 +38,8 @@ def _blocks(stream: SupportsRead[bytes]) -> Iterator[bytes]:
     rest, line = b"", 1
     while block := stream.read(_BLOCK):
         first, last = block.find(b"\n"), block.rfind(b"\n") + 1
+        if line == 1 and not last and block.count(b"\ri! ") > 1:
+            raise InputError("its lines end in CR alone; save it with LF or CRLF")
         if len(rest) + (first if last else len(block)) > MAX_LINE:
             raise InputError(f"line {line}: a log's line may have at most {MAX_LINE >> 20} MiB")
         if last:

@@ -188,12 +188,20 @@ def scaled_dot_product_attention(
 ) -> Tensor:
     """softmax(scale query keyᵀ + attn_mask) value. Changing lengths share compiled plans.
 
-    - `query`, `key`, `value`: (..., L, E), (..., S, E) and (..., S, V), with any strides.
-    - `attn_mask`: numbers to add, or booleans that are true where a query may see a key.
-    - `dropout_p`: the share of the weights to drop. The seed comes from PyTorch's generator.
-    - `is_causal`: whether query i sees only the keys up to i.
-    - `scale`: by default 1 / sqrt(E).
-    - `enable_gqa`: whether the heads, the third axis from the end, may be fewer for keys and values.
+    Parameters
+    ----------
+    query, key, value
+        (..., L, E), (..., S, E) and (..., S, V), with any strides.
+    attn_mask
+        Numbers to add, or booleans that are true where a query may see a key.
+    dropout_p
+        The share of the weights to drop. The seed comes from PyTorch's generator.
+    is_causal
+        Whether query i sees only the keys up to i.
+    scale
+        By default 1 / sqrt(E).
+    enable_gqa
+        Whether the heads, the third axis from the end, may be fewer for keys and values.
     """
     given = query, key, value, attn_mask
     check_tensors(_NAME, "query key value attn_mask", given, 3)

@@ -284,15 +284,26 @@ def conv(
 ) -> Tensor:
     """activation(input * weight + bias + residual), over 1 to 3 spatial axes.
 
-    - `input`: (N, C, spatial), which may lack N. The result is channels last if it or the weight is.
-    - `weight`: (K, C / groups, window).
-    - `bias`: (K,).
-    - `stride`, `dilation`: an int, or one for each axis.
-    - `padding`: the same, with a pair (before, after) where the ends differ; or "valid" or "same".
-    - `groups`: the number of separate convolutions that share out the channels.
-    - `activation`: "relu", "relu6", "elu", "sigmoid", "tanh" or "silu".
-    - `residual`: of the result's shape. It and the activation are fused if no gradient is needed.
-    - `math_type`: "fma" forbids TF32, which by default follows PyTorch's switch for convolutions.
+    Parameters
+    ----------
+    input
+        (N, C, spatial), which may lack N. The result is channels last if it or the weight is.
+    weight
+        (K, C / groups, window).
+    bias
+        (K,).
+    stride, dilation
+        An int, or one for each axis.
+    padding
+        The same, with a pair (before, after) where the ends differ; or "valid" or "same".
+    groups
+        The number of separate convolutions that share out the channels.
+    activation
+        "relu", "relu6", "elu", "sigmoid", "tanh" or "silu".
+    residual
+        Of the result's shape. It and the activation are fused if no gradient is needed.
+    math_type
+        "fma" forbids TF32, which by default follows PyTorch's switch for convolutions.
     """
     tensors = input, weight, bias, residual
     check_tensors("conv", "input weight bias residual", tensors, 2)
@@ -334,10 +345,16 @@ def conv_transpose(
 ) -> Tensor:
     """The transposed convolution over 1 to 3 spatial axes.
 
-    - `input`, `bias`, `stride`, `padding`, `groups`, `dilation`, `math_type`: as for `conv`.
-    - `weight`: (C, K / groups, window).
-    - `output_padding`: what each axis of the result gains at its end, which is less than the stride.
-    - `output_size`: the result's spatial sizes, in place of `output_padding`.
+    Parameters
+    ----------
+    input, bias, stride, padding, groups, dilation, math_type
+        As for `conv`.
+    weight
+        (C, K / groups, window).
+    output_padding
+        What each axis of the result gains at its end, which is less than the stride.
+    output_size
+        The result's spatial sizes, in place of `output_padding`.
     """
     tensors = input, weight, bias
     check_tensors("conv_transpose", "input weight bias", tensors, 2)

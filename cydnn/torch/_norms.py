@@ -149,9 +149,14 @@ def layer_norm(
 ) -> Tensor:
     """weight * (input - mean) / sqrt(variance + eps) + bias, by the statistics of the last axes.
 
-    - `input`: a tensor whose last axes have `normalized_shape`. The result is row-major.
-    - `weight`, `bias`: of that shape, in the input's type, or for a half type both in float32.
-    - `eps`: what is added to the variance, which is the biased one.
+    Parameters
+    ----------
+    input
+        A tensor whose last axes have `normalized_shape`. The result is row-major.
+    weight, bias
+        Of that shape, in the input's type, or for a half type both in float32.
+    eps
+        What is added to the variance, which is the biased one.
     """
     tensors = input, weight, bias
     check_tensors("layer_norm", "input weight bias", tensors, 1)
@@ -164,8 +169,12 @@ def rms_norm(
 ) -> Tensor:
     """weight * input / sqrt(mean(input^2) + eps), by the mean over the last axes.
 
-    - `input`, `normalized_shape`, `weight`: as for `layer_norm`.
-    - `eps`: by default the machine epsilon of float32, or for such an input, of float64.
+    Parameters
+    ----------
+    input, normalized_shape, weight
+        As for `layer_norm`.
+    eps
+        By default the machine epsilon of float32, or for such an input, of float64.
     """
     tensors = input, weight, None
     check_tensors("rms_norm", "input weight", tensors, 1)

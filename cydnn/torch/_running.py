@@ -9,6 +9,7 @@ from collections.abc import Callable, Hashable
 from functools import lru_cache
 from typing import Any, NamedTuple
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -27,6 +28,7 @@ from cydnn.tuning.plan import Routine
 # since an operator's argument cannot be an object.
 TORCH, BEST = "torch", "cydnn"
 _MAX_STEPS = 4096
+_BYTE = np.dtype(np.uint8)
 
 
 def way_of(choice: Choice) -> str:
@@ -59,7 +61,7 @@ class Context:
         """A view that owns nothing, so that neither the handle nor a capture keeps the memory."""
         buffer = torch.empty(nbytes, dtype=torch.uint8, device=self.device)
         self.lent.append(buffer)
-        return _bytes_at(buffer.data_ptr(), nbytes, self.ordinal)
+        return array_at(buffer.data_ptr(), Layout(_BYTE, (nbytes,), (1,)), self.ordinal)
 
     def call(self, step: Step, tensors: list[Tensor]) -> None:
         handle = self.handle
@@ -76,11 +78,6 @@ class Context:
                 if self.lent:  # PyTorch gives it out again only to later work on this stream
                     handle.workspace.release()
                     self.lent.clear()
-
-
-@lru_cache(_MAX_STEPS)
-def _bytes_at(address: int, nbytes: int, ordinal: int) -> DeviceArray:
-    return array_at(address, Layout.packed("uint8", (nbytes,)), ordinal)
 
 
 _contexts: dict[int, Context] = {}

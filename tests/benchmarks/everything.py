@@ -12,6 +12,7 @@ PAGE = HERE.parents[1] / "docs" / "performance.md"
 # Each script's section. Its docstring gives the method.
 TITLES = {
     "resnet50": "ResNet-50 inference",
+    "training": "Training in PyTorch",
     "hard": "Layers that cuDNN runs badly",
     "attention": "Attention",
     "norms": "Layer, RMS and group norm",

@@ -2,12 +2,20 @@ import re
 from functools import reduce
 
 import pytest
+from released import surface
 
 import cydnn
 from generator import listing
 from support import REGENERATE, ROOT, tables
 
-PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
+DOCS = ROOT / "docs"
+PAGES = [ROOT / "README.md", *sorted(DOCS.rglob("*.md"))]
+
+
+def links(page):
+    """The files that a page links to."""
+    targets = re.findall(r"\]\((?!https?:|#)([^)#]+)", page.read_text())
+    return {(page.parent / target).resolve() for target in targets}
 
 
 def blocks(page):
@@ -24,12 +32,11 @@ def test_a_pages_code_runs_from_top_to_bottom(page, device, tmp_path, monkeypatc
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
 def test_a_pages_links_lead_to_files(page):
-    targets = re.findall(r"\]\((?!https?:|#)([^)#]+)", page.read_text())
-    assert [target for target in targets if not (page.parent / target).exists()] == []
+    assert [path for path in links(page) if not path.exists()] == []
 
 
 def test_the_list_of_functions_is_current():
-    assert (ROOT / "docs" / "functions.md").read_text() == listing.page(tables(None)), REGENERATE
+    assert (DOCS / "functions.md").read_text() == listing.page(tables(None)), REGENERATE
 
 
 def test_every_method_that_the_tables_name_exists():
@@ -40,6 +47,17 @@ def test_every_method_that_the_tables_name_exists():
     assert [method for method in methods if exists(method) is None] == []
 
 
-def test_every_page_can_be_reached_from_the_readme():
-    readme = PAGES[0].read_text()
-    assert [page.name for page in PAGES[1:] if f"(docs/{page.name})" not in readme] == []
+def test_the_contents_reach_every_page():
+    listed = links(DOCS / "index.md") | {DOCS / "index.md"}
+    for page, folder in (("reference.md", "api"), ("migrating.md", "migrating")):
+        listed |= {path for path in links(DOCS / page) if path.parent == DOCS / folder}
+    assert set(DOCS.rglob("*.md")) - listed == set()
+
+
+@pytest.mark.parametrize("module", [name for name in surface.MODULES if name != "cydnn.compat"])
+def test_the_reference_has_every_public_name(module):
+    pages = "".join(page.read_text() for page in (DOCS / "api").glob("*.md"))
+    bodies = re.findall(rf"^\.\. public:: {module}\n(.*?)^```", pages, re.S | re.M)
+    assert bodies, f"no page in docs/api has {module}"
+    if module == "cydnn":  # only its pages list names
+        assert sorted(" ".join(bodies).split()) == sorted(cydnn.__all__)

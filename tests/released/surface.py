@@ -1,6 +1,4 @@
-"""The public names. In `tests/`, `python -m released.surface` writes their listing and docs/reference.
-
-`python tests/regenerate.py` writes them too, with every other generated page.
+"""The public names. `python tests/regenerate.py` writes their listings.
 
 A name is public if it is in the `__all__` of one of `MODULES`, or is a member of such a class and has
 no underscore in front. The flags of the command are public too.
@@ -11,22 +9,18 @@ import ast
 import enum
 import importlib
 import inspect
-import re
 import sys
 import typing
 from functools import cache
-from itertools import groupby
 from pathlib import Path
 from typing import NamedTuple
 
 import cydnn
 from cydnn import cli
-from support import ROOT
 
 MODULES = ["cydnn", *(f"cydnn.{name}" for name in cydnn._SUBPACKAGES if name != "reference")]
 MODULES.append("cydnn.compat.cupyx_cudnn")
-LISTINGS, PAGES = Path(__file__).with_name("signatures"), ROOT / "docs" / "reference"
-COMMON = {".close", ".closed", ".contents", ".from_handle", ".is_set", ".ptr"}  # see reference.md
+LISTINGS = Path(__file__).with_name("signatures")
 FOREIGN = {*dir(tuple), *dir(list), *dir(OSError), *dir(enum.IntEnum), *dir(int)}
 
 
@@ -35,13 +29,6 @@ class Entry(NamedTuple):
 
     name: str
     parameters: str = ""
-    summary: str = ""
-
-
-def _summary(thing):
-    """The docstring's first paragraph, without a last sentence that leads into the next."""
-    text = " ".join((inspect.getdoc(thing) or "").split("\n\n")[0].split())
-    return re.sub(r"(?<=\.) [^.]*:$", "", text)
 
 
 class _Text(str):
@@ -103,18 +90,16 @@ def _constructor(cls):
 def _entries(name, thing):
     if not isinstance(thing, type):
         is_called = callable(thing) and not typing.get_origin(thing)
-        yield Entry(name, _parameters(thing), _summary(thing)) if is_called else Entry(name)
+        yield Entry(name, _parameters(thing)) if is_called else Entry(name)
     elif issubclass(thing, enum.Enum) or thing.__name__ != name:  # or a C name for one of our classes
         yield Entry(name)
     else:
-        yield Entry(name, "" if issubclass(thing, Exception) else _constructor(thing), _summary(thing))
+        yield Entry(name, "" if issubclass(thing, Exception) else _constructor(thing))
         for member in dir(thing):
             value = getattr(thing, member)
             if not member.startswith("_") and (member not in FOREIGN or member in vars(thing)):
                 shown = _parameters(value) if callable(value) else ""
-                has_text = callable(value) or inspect.isdatadescriptor(value)
-                summary = _summary(value) if has_text else ""
-                yield Entry(f"{name}.{member}", shown, summary * ("Alias for field" not in summary))
+                yield Entry(f"{name}.{member}", shown)
 
 
 def entries(module):
@@ -151,38 +136,6 @@ def listed(module):
     return found
 
 
-def page(module):
-    """The module's page of the reference. Attributes that explain themselves share a row."""
-    rows = []
-    for _, (first, *members) in groupby(entries(module), lambda entry: entry.name.split(".")[0]):
-        rows.append((f"**`{first.name}`**" + f"`{first.parameters}`" * bool(first.parameters), first))
-        shown = {"." + entry.name.split(".")[1]: entry for entry in members}
-        shown = {name: entry for name, entry in shown.items() if name not in COMMON}
-        rows += [(f"&emsp;`{name}{e.parameters}`", e) for name, e in shown.items() if e.summary]
-        if bare := [f"`{name}{e.parameters}`" for name, e in shown.items() if not e.summary]:
-            rows.append(("&emsp;" + ", ".join(bare), Entry("")))
-    head = f"# `{module}`\n\n{_summary(importlib.import_module(module))}\n\n| name | |\n|---|---|\n"
-    return head + "".join(f"| {code} | {_escaped(entry.summary)} |\n" for code, entry in rows)
-
-
-def _escaped(text):
-    parts = text.replace("|", "\\|").split("`")
-    return "`".join(
-        part if n % 2 else re.sub(r"[*<\[]", r"\\\g<0>", part) for n, part in enumerate(parts)
-    )
-
-
-DOCUMENTED = [module for module in MODULES if module != "cydnn.capi"]  # which docs/functions.md lists
-
-
 def files():
-    """The text of each listing and page, by its path."""
-    listings = {LISTINGS / f"{module}.txt": listing(module) for module in (*MODULES, "command")}
-    return listings | {PAGES / f"{module}.md": page(module) for module in DOCUMENTED}
-
-
-if __name__ == "__main__":
-    for module in (*MODULES, "command"):
-        (LISTINGS / f"{module}.txt").write_text(listing(module))
-    for module in DOCUMENTED:
-        (PAGES / f"{module}.md").write_text(page(module))
+    """The text of each listing, by its path."""
+    return {LISTINGS / f"{module}.txt": listing(module) for module in (*MODULES, "command")}

@@ -62,8 +62,3 @@ def test_no_listed_name_is_gone_or_changed(module):
 def test_every_public_name_is_listed(module):
     names = {entry.name for entry in surface.entries(module)}
     assert names - surface.listed(module).keys() == set(), surface.__doc__
-
-
-@pytest.mark.parametrize("module", surface.DOCUMENTED)
-def test_the_reference_is_current(module):
-    assert (surface.PAGES / f"{module}.md").read_text() == surface.page(module), surface.__doc__

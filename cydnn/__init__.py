@@ -13,11 +13,14 @@ Where their own text does not say otherwise, the names here share these paramete
 
 handle
     The `Handle` whose device and stream do the work.
-x, y
-    The input of an operation, and the array that receives its result. A backward pass reads the two as
-    the forward pass left them.
-dy, dx
-    The gradient by y, which a backward pass reads, and the array that receives the gradient by x.
+x
+    The input of the operation. A backward pass reads it as the forward pass had it.
+y
+    The array that receives the result of the forward pass. A backward pass only reads it.
+dy
+    The gradient by y, which the backward pass reads.
+dx
+    The array that receives the gradient by x.
 alpha, beta
     The factors that blend a result into its array: output = alpha * result + beta * output. The
     defaults of 1 and 0 overwrite it.
@@ -30,8 +33,8 @@ deterministic
     Whether to use only ways that give the same bits on every run.
 workspace_limit
     The most bytes of workspace that a way may need. The handle's own limit holds too.
-**options
-    In a search, these are the keywords of `cydnn.search`.
+time_budget, check, cold, refresh, **options
+    These keywords of a search are as in `cydnn.search`.
 dtype
     The type of the elements: a name such as "float16" or "bfloat16", or a type of NumPy or PyTorch.
 math_type

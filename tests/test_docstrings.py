@@ -1,9 +1,9 @@
 """The public docstrings describe each parameter, and only real ones.
 
-A parameter is described in the `Parameters` of its callable or of its class. Or it is described once
-for many, in the docstring of its class or public module, after the words "share these parameters:".
-A descriptor `x_desc` goes with its array `x`. The keywords that an annotation unpacks from a
-`TypedDict` count as parameters, unless the `**` itself is described.
+A parameter is described in the `Parameters` of its callable. Or it is described once for many, in the
+docstring of its class or public module, after the words "share these parameters:". A descriptor
+`x_desc` goes with its array `x`. The keywords that an annotation unpacks from a `TypedDict` count as
+parameters, unless the `**` itself is described.
 """
 
 import ast
@@ -17,15 +17,26 @@ import pytest
 from released import surface
 
 MODULES = [module for module in surface.MODULES if module not in ("cydnn.capi", "cydnn.typing")]
-HEADING = r"^Parameters\n-+\n|share these parameters:\n\n"
-SECTION = re.compile(rf"(?:{HEADING})(.*?)(?=\n\n\S|\Z)", re.MULTILINE | re.DOTALL)
+MODULES.append("cydnn.torch")
+OWN, SHARED = r"^Parameters\n-+\n", r"share these parameters:\n\n"
+LIKE_CONSTRUCTORS = ".set", ".of", ".like"  # these take the parameters of their class
 
 
-def described(thing):
-    """The names in a docstring's sections of parameters that have a text under them."""
-    entries = "\n".join(SECTION.findall(inspect.getdoc(thing) or ""))
-    headings = re.findall(r"^(\S.*)\n    \S", entries, re.MULTILINE)
-    return {name for heading in headings for name in heading.split(", ")}
+def described(thing, heading=f"{OWN}|{SHARED}"):
+    """The names that have a text under them, in the lists of a docstring that follow `heading`."""
+    section = re.compile(rf"(?:{heading})(.*?)(?=\n\n\S|\Z)", re.MULTILINE | re.DOTALL)
+    entries = "\n".join(section.findall(inspect.getdoc(thing) or ""))
+    lines = re.findall(r"^(\S.*)\n    \S", entries, re.MULTILINE)
+    return {name for line in lines for name in line.split(", ")}
+
+
+def known_to(name, path):
+    """The described names that hold for the last thing of a path."""
+    if len(path) < 3 or name.endswith(LIKE_CONSTRUCTORS):
+        return set().union(*map(described, path))
+    # Where a method has a name in common with its constructor, it must say what that means there.
+    module, cls, method = path
+    return (described(module) - described(cls, OWN)) | described(cls, SHARED) | described(method)
 
 
 def unpacked(function, name):
@@ -50,9 +61,15 @@ def parameters(entry, thing):
     return found
 
 
+def load(module):
+    if module == "cydnn.torch":
+        pytest.importorskip("torch")
+    return importlib.import_module(module)
+
+
 def callables(module):
     """For each public name: the things along its path from the module, and its parameters."""
-    loaded = importlib.import_module(module)
+    loaded = load(module)
     for entry in surface.entries(module):
         words = entry.name.split(".")
         path = [reduce(getattr, words[:count], loaded) for count in range(len(words) + 1)]
@@ -64,7 +81,7 @@ def callables(module):
 def test_every_parameter_is_described(module):
     lacking = []
     for name, path, taken in callables(module):
-        known = set().union(*map(described, path))
+        known = known_to(name, path)
         for parameter, keywords in taken.items():
             if not known & {parameter, parameter.removesuffix("_desc")}:
                 lacking += [f"{name}: {each}" for each in (keywords or {parameter}) - known]
@@ -74,7 +91,7 @@ def test_every_parameter_is_described(module):
 @pytest.mark.parametrize("module", MODULES)
 def test_every_described_name_is_a_parameter(module):
     # A class or a module may describe what any of its members takes.
-    documented, real = {module: importlib.import_module(module)}, {module: set()}
+    documented, real = {module: load(module)}, {module: set()}
     for name, path, taken in callables(module):
         documented[name] = path[-1]
         for place in module, name.split(".")[0], name:

@@ -80,7 +80,13 @@ cdef class HandleBase(Resource):
 
     @classmethod
     def from_handle(cls, ptr: int, device: DeviceLike | None = None) -> Self:
-        """Wrap a `cudnnHandle_t` that C code made on `device`, and still owns."""
+        """Wrap a `cudnnHandle_t` that C code made, and still owns.
+
+        Parameters
+        ----------
+        device
+            The GPU that it was made on. By default it is the default device.
+        """
         ordinal = devices.resolve(device)
         if ordinal == CPU:
             raise ArgumentError("a cudnnHandle_t belongs to a GPU, not to the reference device")

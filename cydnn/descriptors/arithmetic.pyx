@@ -69,6 +69,8 @@ class ArithmeticOperations:
             The tensor to add. Each of its sizes is that of c, or 1.
         c
             The tensor that is added to, in place.
+        alpha, beta
+            The factors of a and of c.
         """
         cudnnAddTensor(self, alpha, a_desc, a, beta, c_desc, c)
 

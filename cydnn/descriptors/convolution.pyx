@@ -135,7 +135,7 @@ cdef Direction BACKWARD_FILTER = Direction(convolve.BACKWARD_FILTER)
 
 
 cdef class ConvolutionDescriptor(Resource):
-    """A convolution of x (N, C, spatial) with filters w, which gives y (N, K, spatial):
+    """A convolution of x (N, C, spatial) with w (K, C / groups, window), which gives y (N, K, spatial).
 
         y[n, k, i] = sum over c, r of  x[n, c, i * stride + r * dilation - padding] * w[k, c, r]
 
@@ -168,9 +168,10 @@ cdef class ConvolutionDescriptor(Resource):
     -----
     The methods share these parameters:
 
-    w, dw
-        The filters (K, C / groups, window), and the array that receives their gradient. Each has a
-        `FilterDescriptor`.
+    w
+        The filters (K, C / groups, window), which a `FilterDescriptor` describes.
+    dw
+        The array that receives the gradient by the filters. It has a `FilterDescriptor` too.
     algo
         None runs a kept plan: the winner of a search, or else the way that is likeliest to be fast. A
         legacy algorithm's constant makes exactly the legacy call. A row of a search, or of

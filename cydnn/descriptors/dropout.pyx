@@ -75,6 +75,8 @@ cdef class DropoutDescriptor(Resource):
         ----------
         saved
             What `save` returned.
+        handle
+            A handle of the device that the states are to lie on. By default they stay on their device.
         """
         if not isinstance(saved, DropoutState):
             raise ArgumentTypeError(f"restore takes what save() gave, not {type(saved).__name__}")
@@ -114,7 +116,13 @@ cdef class DropoutDescriptor(Resource):
 
     @staticmethod
     def states_size(handle: Handle) -> int:
-        """The bytes of a generator's states on the handle's device."""
+        """The bytes of a generator's states on the handle's device.
+
+        Parameters
+        ----------
+        handle
+            A handle of that device.
+        """
         return c.cudnnDropoutGetStatesSize(handle)
 
     @staticmethod
@@ -132,6 +140,8 @@ cdef class DropoutDescriptor(Resource):
         ----------
         reserve
             An array of `reserve_size` bytes for the mask. By default a new one is made.
+        handle
+            The `Handle` whose stream does the work. It must be on the device of the states.
         """
         size = c.cudnnDropoutGetReserveSpaceSize(x_desc)
         if reserve is None:
@@ -149,6 +159,8 @@ cdef class DropoutDescriptor(Resource):
         ----------
         reserve
             What `forward` returned.
+        handle
+            The `Handle` whose stream does the work. It must be on the device of the states.
         """
         size = c.cudnnDropoutGetReserveSpaceSize(dy_desc)
         c.cudnnDropoutBackward(handle, self, dy_desc, dy, dx_desc, dx, reserve, size)

@@ -60,21 +60,39 @@ cdef class LRNDescriptor(Resource):
 
     def forward(self, handle: Handle, x_desc: TensorDescriptor, x: Buffer, y_desc: TensorDescriptor,
                 y: Buffer, *, alpha: float = 1.0, beta: float = 0.0) -> None:
-        """y = alpha * (x normalised across channels) + beta * y."""
+        """y = alpha * (x normalised across channels) + beta * y.
+
+        Parameters
+        ----------
+        alpha, beta
+            They blend the result into its array, and are not the descriptor's own two numbers.
+        """
         cudnnLRNCrossChannelForward(
             handle, self, CUDNN_LRN_CROSS_CHANNEL_DIM1, alpha, x_desc, x, beta, y_desc, y)
 
     def backward(self, handle: Handle, y_desc: TensorDescriptor, y: Buffer, dy_desc: TensorDescriptor,
                  dy: Buffer, x_desc: TensorDescriptor, x: Buffer, dx_desc: TensorDescriptor, dx: Buffer,
                  *, alpha: float = 1.0, beta: float = 0.0) -> None:
-        """dx = alpha * (the gradient of sum(y * dy) by x) + beta * dx, where `forward` made y."""
+        """dx = alpha * (the gradient of sum(y * dy) by x) + beta * dx, where `forward` made y.
+
+        Parameters
+        ----------
+        alpha, beta
+            They blend the result into its array, and are not the descriptor's own two numbers.
+        """
         cudnnLRNCrossChannelBackward(handle, self, CUDNN_LRN_CROSS_CHANNEL_DIM1, alpha, y_desc, y,
                                      dy_desc, dy, x_desc, x, beta, dx_desc, dx)
 
     def divisive_forward(self, handle: Handle, x_desc: TensorDescriptor, x: Buffer,
                          y_desc: TensorDescriptor, y: Buffer, *, means: Buffer | None = None,
                          alpha: float = 1.0, beta: float = 0.0) -> None:
-        """y = alpha * (x normalised across space) + beta * y."""
+        """y = alpha * (x normalised across space) + beta * y.
+
+        Parameters
+        ----------
+        alpha, beta
+            They blend the result into its array, and are not the descriptor's own two numbers.
+        """
         temp, temp2 = temporaries(as_handle(handle, "divisive_forward"), x_desc)
         cudnnDivisiveNormalizationForward(
             handle, self, CUDNN_DIVNORM_PRECOMPUTED_MEANS, alpha, x_desc, x, means,
@@ -92,6 +110,8 @@ cdef class LRNDescriptor(Resource):
         dmeans
             An array that `dx_desc` describes. If it is given, it receives the gradient by the means,
             blended as dx is.
+        alpha, beta
+            They blend the result into its array, and are not the descriptor's own two numbers.
         """
         temp, temp2 = temporaries(as_handle(handle, "divisive_backward"), x_desc)
         cudnnDivisiveNormalizationBackward(

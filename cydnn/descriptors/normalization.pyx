@@ -350,6 +350,8 @@ class NormalizationOperations:
             The arrays that receive the gradients by the scale and by the bias.
         dresidual
             An optional array that receives the gradient by the residual, if there was one.
+        workspace
+            An array or a `Workspace`, in place of the handle's. Only cuDNN's kernels use it.
         alpha, beta
             They blend the result into dx, and cannot be given if there was a residual or an activation.
         parameter_alpha, parameter_beta

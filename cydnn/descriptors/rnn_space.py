@@ -90,7 +90,13 @@ class RNNSpace:
         )
 
     def resize(self, handle: Handle, x_desc: RNNDataDescriptor) -> Self:
-        """Get ready for another batch. The weights and gradients stay, and the rest only grows."""
+        """Get ready for another batch. The weights and gradients stay, and the rest only grows.
+
+        Parameters
+        ----------
+        x_desc
+            The `RNNDataDescriptor` of the new batch.
+        """
         stream = as_handle(handle, "RNNSpace.resize").stream
         rnn: RNN = kinds.RNN.contents_of(self._rnn, "rnn")
         x: RNNData = kinds.RNNData.contents_of(x_desc, "x_desc")

@@ -67,10 +67,14 @@ class SDPADescriptor:
     -----
     The methods share these parameters:
 
-    q, k, v, o
-        The queries (batch, heads, queries, D), the keys (batch, key heads, keys, D), the values
-        (batch, key heads, keys, V) and the result (batch, heads, queries, V), with any strides. The key
-        heads divide the heads.
+    q
+        The queries (batch, heads, queries, D). Like k, v and o, they may have any strides.
+    k
+        The keys (batch, key heads, keys, D). The key heads divide the heads.
+    v
+        The values (batch, key heads, keys, V).
+    o
+        The result (batch, heads, queries, V).
     *arrays
         The four arrays of `forward` or the eight of `backward`, or a `TensorDescriptor` for each.
     statistics

@@ -315,7 +315,7 @@ def ctc_loss_backward(
     log_probs, targets, input_lengths, target_lengths
         These are as in `ctc_loss`.
     blank, reduction, zero_infinity, max_target_length
-        So are these.
+        These are as in `ctc_loss` too.
     """
     settings = blank, reduction, zero_infinity, max_target_length
     given = targets, input_lengths, target_lengths

@@ -88,8 +88,8 @@ class OperationGraph:
 
         Parameters
         ----------
-        **options
-            These are the keywords of `cydnn.search`.
+        workspace_limit, deterministic, time_budget, check, cold, refresh
+            These are as in `cydnn.search`.
         """
         return self.problem.search(handle, **options)
 

@@ -163,7 +163,7 @@ def accelerate(
     ----------
     model
         A module that is not yet compiled.
-    example_inputs, keywords
+    *example_inputs, keywords
         The arguments of one call of the model.
     search
         Whether to search each problem that has no winner yet, in memory or saved.
@@ -208,7 +208,13 @@ def accelerate(
 
 
 def undo(model: Model) -> Model:
-    """Give every layer of `model` back to PyTorch, and return it. It may be a part of a model."""
+    """Give every layer back to PyTorch, and return the model.
+
+    Parameters
+    ----------
+    model
+        A model that `accelerate` has changed, or a part of one.
+    """
     _check_module(model, "undo")
     for module in model.modules():
         if switch := _switch_of(module):
@@ -227,7 +233,13 @@ def _rows(case: Case) -> Iterator[list[str]]:
 
 
 def summary(model: nn.Module) -> str:
-    """A table of each layer of an accelerated `model`: its times, its gain, and the way that runs."""
+    """A table of each layer of a model: its times, its gain, and the way that runs.
+
+    Parameters
+    ----------
+    model
+        A model that `accelerate` has seen.
+    """
     _check_module(model, "summary")
     lines = [["layer", "input", "direction", "PyTorch µs", "cydnn µs", "gain", "way"]]
     switched = count = 0
@@ -284,8 +296,8 @@ def search(
         "forward"; a convolution's "backward_input" or "backward_weight"; or a norm's "backward".
     call
         Which of the layer's calls, in the order of the `summary`, if it has several.
-    options
-        Those of `cydnn.search`.
+    workspace_limit, deterministic, time_budget, check, cold, refresh
+        These are as in `cydnn.search`.
     """
     _, case = _case_of("search", layer, direction, call)
     options.setdefault("deterministic", is_deterministic())

@@ -152,7 +152,9 @@ def layer_norm(
     Parameters
     ----------
     input
-        A tensor whose last axes have `normalized_shape`. The result is row-major.
+        The tensor to normalise. The result is row-major.
+    normalized_shape
+        The sizes of its last axes, which the statistics cover.
     weight, bias
         Of that shape, in the input's type, or for a half type both in float32.
     eps

@@ -97,9 +97,10 @@ class FusedConvolutionProblem(GraphBacked):
 
         Parameters
         ----------
-        input, filter, dtype, format, **settings
-            These are as in `ConvolutionProblem.of`, which also has `padding`, `stride` and the other
-            settings. There is no `direction`.
+        input, filter, dtype, format
+            These are as in `ConvolutionProblem.of`.
+        padding, stride, dilation, groups, mode, compute_type, math_type, filter_format
+            These are as in `ConvolutionProblem.of` too.
         activation
             The function f, as a mode of `ActivationDescriptor`, or None for no function.
         coef

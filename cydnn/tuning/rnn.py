@@ -111,8 +111,8 @@ class RNNProblem(Problem):
         algos
             The word or words for the algorithms that a search tries, by default all. Leaving out
             "persist_dynamic" saves the seconds that it takes to compile.
-        **settings
-            More keywords of `RNNDescriptor`, such as `bidirectional`.
+        bidirectional, projection_size, bias, input_mode, clip, compute_type, math_type, padded
+            These are as in `RNNDescriptor`.
         """
         rnn = RNN.of(cell, input_size, hidden_size, layers, dtype=dtype, **settings)
         batch, steps = as_int(batch, "batch"), as_int(steps, "steps")

@@ -8,13 +8,18 @@ handle
     A `cydnn.Handle`, such as `get_handle` gives.
 x
     The input of the layer.
-y, gy
-    For a gradient, the result that the forward pass gave, and the gradient by it.
+y
+    The result that the forward pass gave.
+gy
+    The gradient by that result.
 dtype
     float16, bfloat16, float32 or float64.
-pad, stride, dilation
-    For each spatial axis, the cells added on both sides, the step from one window to the next, and the
-    step between the cells of a window. A dilation of None is 1.
+pad
+    For each spatial axis, the cells added on both sides.
+stride
+    For each spatial axis, the step from one window to the next.
+dilation
+    For each spatial axis, the step between the cells of a window. None stands for 1.
 groups
     The number of bands of channels that are convolved apart.
 auto_tune
@@ -32,9 +37,12 @@ coef
     The ceiling of the clipped ReLU, or the alpha of ELU.
 ops
     Which fused operations to run, as a `CUDNN_FUSED_` constant.
-plan, const_pack, var_pack
-    The `Descriptor` of a plan of fused operations, of the settings that it depends on, and of the
-    arrays and numbers of a run.
+plan
+    The `Descriptor` of a plan of fused operations.
+const_pack
+    The `Descriptor` of the settings that such a plan depends on.
+var_pack
+    The `Descriptor` of the arrays and numbers of a run of such a plan.
 param_label
     The constant that names an entry of a pack, such as `CUDNN_PARAM_XDESC` or `CUDNN_PTR_XDATA`.
 """

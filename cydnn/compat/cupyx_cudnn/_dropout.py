@@ -28,8 +28,7 @@ class DropoutStates:
     Parameters
     ----------
     handle
-        A handle of the device that its states are to lie on, or None for the current device. In a
-        method, None stands for the current stream.
+        A handle of the device that its states are to lie on, or None for the current device.
     seed
         The int that it begins from.
 
@@ -37,6 +36,8 @@ class DropoutStates:
     -----
     The methods share these parameters:
 
+    handle
+        The handle to run on, or None for the current stream.
     dropout_ratio
         The chance that an element becomes 0.
     """

@@ -12,21 +12,18 @@ sys.path.append(str(Path(__file__).with_name("_sphinx")))
 
 project = "cydnn"
 release = cydnn.__version__
-extensions = ["myst_parser", "sphinx.ext.autodoc", "sphinx.ext.napoleon"]
+extensions = ["myst_parser", "sphinx.ext.autodoc"]
 extensions += ["contents", "docstrings", "public_names"]  # in _sphinx/
 
 myst_heading_anchors = 4  # so that a link to a heading works here as it does on a forge
 highlight_language = "text"
 lexers["csv"] = TextLexer()
 default_role = "code"  # docstrings write code in single backticks
-smartquotes = False  # --top keeps both dashes
+smartquotes_action = "D"  # a word in quotes may be a value, so only dashes are changed
 
 add_module_names = False
 autodoc_typehints = "none"  # `docstrings` puts each type beside its parameter
 autodoc_member_order = "groupwise"
-napoleon_google_docstring = False
-napoleon_use_ivar = True
-napoleon_use_rtype = False
 toc_object_entries_show_parents = "hide"
 
 html_theme = "furo"

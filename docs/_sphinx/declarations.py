@@ -13,6 +13,8 @@ from functools import cache
 from pathlib import Path
 from typing import NamedTuple
 
+from cydnn.ops import Formula
+
 # These have an entry of their own in the reference. Every other alias is written out.
 NAMED_ALIASES = {
     *("Array", "Buffer", "DTypeLike", "DeviceLike", "HostArray", "IntsLike", "ScalarLike"),
@@ -139,6 +141,8 @@ def _fields(found: Found | None) -> dict[str, str]:
 
 def parameter_types(thing: object) -> dict[str, str]:
     """The type of each parameter, in order. A `**options` gives way to the keywords that it takes."""
+    if isinstance(thing, Formula):  # its function's annotations are for tracing, not for callers
+        return dict.fromkeys([*inspect.signature(thing).parameters, "out", "dtype", "handle"], "")
     function = function_of(thing)
     if function is None:
         fields = _fields(_definition(thing))
@@ -159,7 +163,7 @@ def parameter_types(thing: object) -> dict[str, str]:
 
 
 def return_type(thing: object) -> str | None:
-    function = None if inspect.isclass(thing) else function_of(thing)
+    function = function_of(thing) if inspect.isroutine(thing) else None
     return function and function.node.returns and _text(function.node.returns, function.module)
 
 
@@ -173,7 +177,7 @@ def _is_compiled(cls: type) -> bool:
 
 
 def is_constructed(cls: type) -> bool:
-    """Whether users call the class. Only cydnn does if it takes private fields, or is compiled with `*`."""
+    """Whether users call the class. Those with private fields, or compiled with a `*`, are cydnn's."""
     if not _is_compiled(cls):
         return not any(name.startswith("_") for name in parameter_types(cls))
     constructor = function_of(cls)

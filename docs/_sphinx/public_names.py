@@ -38,6 +38,8 @@ def entry(module: str, name: str) -> str:
         bases = " and ".join(linked(base.__name__) for base in thing.__bases__)
         return f".. autoexception:: {name}\n\n   It derives from {bases}."
     options = [":members:", ":undoc-members:", f":inherited-members: {FOREIGN_BASES}"]
+    if "__call__" in dir(thing):
+        options.append(":special-members: __call__")
     if name.endswith("Descriptor"):
         options.append(f":exclude-members: {SHARED}")
     signature = declarations.class_signature(thing)
@@ -61,7 +63,9 @@ class Public(SphinxDirective):
         module, prefixes = self.arguments[0], tuple(self.options.get("prefix", [""]))
         names = " ".join(self.content).split() or names_of(module, prefixes)
         entries = [entry(module, name) for name in names]
-        return self.parse_text_to_nodes("\n\n".join([f".. currentmodule:: {module}", *entries]))
+        is_whole = not self.content and "prefix" not in self.options
+        heading = f".. automodule:: {module}" if is_whole else f".. currentmodule:: {module}"
+        return self.parse_text_to_nodes("\n\n".join([heading, *entries]))
 
 
 def setup(app: Sphinx) -> dict[str, bool]:

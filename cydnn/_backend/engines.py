@@ -10,6 +10,7 @@ from cydnn._backend.attributes import blank, children, make, values
 from cydnn._backend.execution import ExecutionPlan
 from cydnn._calls.failures import not_supported
 from cydnn._calls.generated import cudnn as c
+from cydnn.runtime import compiler
 from cydnn.runtime.errors import NotSupportedError
 
 MODES = c.CUDNN_HEUR_MODE_A, c.CUDNN_HEUR_MODE_FALLBACK
@@ -148,7 +149,10 @@ class LoweredGraph:
         key = stored.key_of(self.handle, self.descriptor, configuration.engine)
         plan = stored.load(self.handle, key) if is_kept else None
         if plan is None:
-            plan = make("EXECUTION_PLAN", handle=self.handle, engine_config=configuration.descriptor)
+            with compiler.keeping_locale():
+                plan = make(
+                    "EXECUTION_PLAN", handle=self.handle, engine_config=configuration.descriptor
+                )
             if is_kept:
                 stored.save(self.handle, key, plan)
         (workspace_size,) = values(plan, c.CUDNN_ATTR_EXECUTION_PLAN_WORKSPACE_SIZE)

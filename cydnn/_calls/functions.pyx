@@ -28,11 +28,8 @@ cdef class Function:
 
     cdef void* resolve(self) except NULL:
         if self.address == NULL:
-            version = libraries.cudnn_version()
-            if version < self.since:
-                raise LibraryError(
-                    f"{self.name} needs cuDNN {libraries.version_text(self.since)}, and "
-                    f"{libraries.load('cudnn').path} is {libraries.version_text(version)}")
+            if message := libraries.need_cudnn(self.since, self.name):
+                raise LibraryError(message)
             if self.part is not None:
                 libraries.load_cudnn_part(self.part)
             self.address = symbol(self.name + self.suffix)

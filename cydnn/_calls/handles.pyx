@@ -12,8 +12,8 @@ from collections.abc import Iterator
 from typing import Any, Self
 
 from cydnn._calls.generated import kinds
-from cydnn.runtime import devices, driver, dry_runs, libraries, memory
-from cydnn.runtime.errors import ArgumentError, ArgumentTypeError, CudnnError, StateError
+from cydnn.runtime import devices, driver, dry_runs, libraries, memory, remedies
+from cydnn.runtime.errors import ArgumentError, ArgumentTypeError, CudnnError, LibraryError, StateError
 from cydnn.runtime.scopes import contextmanager
 from cydnn.typing import Buffer, DeviceLike, StreamLike
 
@@ -256,13 +256,15 @@ cdef class HandleBase(Resource):
 
 cdef object create(int device):
     libraries.load_cudnn_engines()
+    capability = devices.properties(device).capability
+    fault = remedies.cudnn_fault(libraries.cudnn_version(), libraries.cudnn_cuda(),
+                                 libraries.driver_version() // 1000, capability)
+    if fault and capability < remedies.TURING:  # cuDNN may start, and then fail at each kernel
+        raise LibraryError(fault)
     try:
         with driver.current(device):
             return raw_calls().cudnnCreate()
     except CudnnError as error:
-        built = raw_calls().cudnnGetCudartVersion() // 1000
-        offered = driver.call(None, "cuDriverGetVersion") // 1000
-        if built > offered:
-            raise error._within(f"this cuDNN is for CUDA {built} and the driver for CUDA {offered}; "
-                                f"install cydnn's cu{offered} extra instead") from None
+        if fault:
+            error.args = (f"{error.args[0]}; {fault}", *error.args[1:])
         raise

@@ -3,24 +3,29 @@
 from __future__ import annotations
 
 import hashlib
+import locale
 import os
 import re
-from collections.abc import Callable, Sequence
-from contextlib import suppress
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager, suppress
 from functools import cache, lru_cache
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from cydnn.runtime import devices, driver, libraries
-from cydnn.runtime.errors import CompileError, LibraryError
+from cydnn.runtime import devices, driver, libraries, remedies
+from cydnn.runtime.errors import CompileError, CudaError, LibraryError
 
 CACHE_BYTES = 256 << 20
 _OWN_HEADER = re.compile(r'#\s*include\s*"')
+# cuda.pathfinder would prefer the headers of CUDA 13 to those of these wheels, even for NVRTC 12.
+_HEADERS_FOR_CUDA_12 = {"cudart": "cuda_runtime", "cccl": "cuda_cccl", "curand": "curand"}
 # Pairs of a keyword of `cuda.core.ProgramOptions` and its value.
 Options = tuple[tuple[str, Any], ...]
 
 # By device and digest. None is unloaded, since any library's graph may point to it.
 _loaded: dict[tuple[int, str, bytes], int] = {}
+# For each compilation under way, the locale from before the first of them.
+_locales: list[str] = []
 
 
 class Compiled(NamedTuple):
@@ -73,9 +78,10 @@ def compile_source(
     source: str, name: str, capability: tuple[int, int], options: Options = ()
 ) -> Compiled:
     """Compile the kernel that the C++ expression `name` stands for. This needs no GPU."""
-    libraries.load("nvrtc")
+    _check_target(capability)
     if _OWN_HEADER.search(source):  # the key would not cover the text of included files
-        return _compile(source, name, capability, options)
+        with keeping_locale():
+            return _compile(source, name, capability, options)
     request = source, name, capability, options
     return _kept(request, lambda: _compile(*request))
 
@@ -88,19 +94,55 @@ def compile_with_headers(
     flags: Sequence[str],
 ) -> Compiled:
     """The same, with each header's name and text, and with options in NVRTC's own words."""
-    libraries.load("nvrtc")
+    _check_target(capability)
     request = source, name, capability, tuple(headers), tuple(flags)
     return _kept(request, lambda: _compile_with_headers(*request))
 
 
-def _kept(request: tuple[object, ...], build: Callable[[], Compiled]) -> Compiled:
+@cache
+def version() -> tuple[int, int]:
+    """NVRTC's major and minor version. It is loaded if need be."""
+    libraries.load("nvrtc")
     from cuda.bindings import nvrtc
 
-    key = nvrtc.nvrtcVersion()[1:], *request
+    _, major, minor = nvrtc.nvrtcVersion()
+    return major, minor
+
+
+@cache
+def targets() -> tuple[int, ...]:
+    """The GPUs that NVRTC compiles for, such as 90 for sm_90."""
+    libraries.load("nvrtc")
+    from cuda.bindings import nvrtc
+
+    return tuple(nvrtc.nvrtcGetSupportedArchs()[1])
+
+
+@contextmanager
+def keeping_locale() -> Iterator[None]:
+    """Around a compilation. NVRTC 12.1 leaves the locale "C", in which `open` takes only ASCII."""
+    before = next(iter(_locales), None) or locale.setlocale(locale.LC_ALL)
+    _locales.append(before)
+    try:
+        yield
+    finally:
+        if locale.setlocale(locale.LC_ALL) == "C":
+            locale.setlocale(locale.LC_ALL, before)
+        _locales.pop()
+
+
+def _check_target(capability: tuple[int, int]) -> None:
+    if fault := remedies.nvrtc_fault_for_gpu(version(), targets(), capability):
+        raise LibraryError(fault)
+
+
+def _kept(request: tuple[object, ...], build: Callable[[], Compiled]) -> Compiled:
+    key = version(), *request
     if entry := stored(key):
         symbol, _, cubin = entry.partition(b"\0")
         return Compiled(symbol.decode(), cubin)
-    compiled = build()
+    with keeping_locale():
+        compiled = build()
     store(key, compiled.symbol.encode() + b"\0" + compiled.cubin)
     return compiled
 
@@ -109,7 +151,9 @@ def _compile(source: str, name: str, capability: tuple[int, int], options: Optio
     try:
         from cuda.core import Program, ProgramOptions
     except ImportError as error:
-        raise LibraryError(f"kernels need cuda.core, which cannot be imported: {error}") from None
+        raise LibraryError(
+            f"kernels need cuda.core, which cannot be imported ({error}). Run: {remedies.CUDA_CORE}"
+        ) from None
 
     given = {key: list(value) if isinstance(value, tuple) else value for key, value in options}
     settings = ProgramOptions(
@@ -170,6 +214,10 @@ def header_folder(part: str) -> str | None:
     """Where the headers of a part of CUDA are, by cuda.pathfinder's name for it."""
     from cuda.pathfinder import find_nvidia_header_directory
 
+    if part in _HEADERS_FOR_CUDA_12 and version()[0] == 12:
+        wheel = libraries.wheel_folder(_HEADERS_FOR_CUDA_12[part], "include")
+        if wheel:
+            return str(wheel / "include")
     folder: str | None = find_nvidia_header_directory(part)
     return folder
 
@@ -184,7 +232,13 @@ def load(compiled: Compiled, device: int) -> int:
     """The `CUfunction`. Equal code is loaded once, and stays for the life of the process."""
     key = device, compiled.symbol, hashlib.sha256(compiled.cubin).digest()
     if key not in _loaded:
-        module = driver.call(device, "cuModuleLoadData", compiled.cubin)
+        try:
+            module = driver.call(device, "cuModuleLoadData", compiled.cubin)
+        except CudaError as error:
+            driver_cuda = libraries.driver_version() // 1000
+            if fault := remedies.nvrtc_fault_for_driver(version()[0], driver_cuda):
+                raise LibraryError(fault) from error
+            raise
         _loaded[key] = int(driver.call(device, "cuModuleGetFunction", module, compiled.symbol.encode()))
     return _loaded[key]
 

@@ -11,7 +11,7 @@ from typing import Any
 
 import numpy as np
 
-from cydnn.runtime import compiler, driver, dry_runs, dtypes
+from cydnn.runtime import compiler, devices, driver, dry_runs, dtypes
 from cydnn.runtime.errors import ArgumentError, CudaError, StateError
 from cydnn.runtime.layouts import Layout
 
@@ -145,9 +145,17 @@ def transfer(array: Any, host: np.ndarray[Any, Any], stream: Stream, *, upload: 
     if pinned and not blocking:
         launch.keep(host)
     launch.end()
-    # The driver has already staged an upload from pageable memory.
-    if (pinned and blocking) or not (pinned or upload):
+    if (pinned and blocking) or not (pinned or (upload and stages_uploads(launch.device))):
         stream.synchronize()
+
+
+cdef bint stages_uploads(int device) except -1:
+    """Whether the driver copies pageable memory aside before an asynchronous upload returns.
+
+    CUDA does not promise that, and a GPU that shares the host's page tables has no need to.
+    """
+    return device == CPU or not devices.attribute(
+        device, "PAGEABLE_MEMORY_ACCESS_USES_HOST_PAGE_TABLES")
 
 
 cdef bint is_pinned(object host, int device) except -1:

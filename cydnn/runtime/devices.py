@@ -114,21 +114,26 @@ def get_device() -> Device:
 
 
 @cache
+def attribute(ordinal: int, name: str) -> int:
+    """A GPU's CU_DEVICE_ATTRIBUTE_<name>."""
+    key = getattr(driver.start().CUdevice_attribute, f"CU_DEVICE_ATTRIBUTE_{name}")
+    return int(driver.call(None, "cuDeviceGetAttribute", key, ordinal))
+
+
+@cache
 def properties(ordinal: int) -> Properties:
     """The name and sizes of a device."""
     if ordinal == CPU:
         return Properties("reference device (NumPy)", (0, 0), 0, 0, 0)
-
-    def attribute(name: str) -> int:
-        key = getattr(driver.start().CUdevice_attribute, f"CU_DEVICE_ATTRIBUTE_{name}")
-        return int(driver.call(None, "cuDeviceGetAttribute", key, ordinal))
-
     return Properties(
         driver.call(None, "cuDeviceGetName", 256, ordinal).split(b"\0")[0].decode(),
-        (attribute("COMPUTE_CAPABILITY_MAJOR"), attribute("COMPUTE_CAPABILITY_MINOR")),
-        attribute("MULTIPROCESSOR_COUNT"),
+        (
+            attribute(ordinal, "COMPUTE_CAPABILITY_MAJOR"),
+            attribute(ordinal, "COMPUTE_CAPABILITY_MINOR"),
+        ),
+        attribute(ordinal, "MULTIPROCESSOR_COUNT"),
         driver.call(None, "cuDeviceTotalMem", ordinal),
-        attribute("L2_CACHE_SIZE"),
+        attribute(ordinal, "L2_CACHE_SIZE"),
     )
 
 

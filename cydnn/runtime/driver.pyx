@@ -5,7 +5,7 @@ import os
 from collections.abc import Iterator
 from typing import Any
 
-from cydnn.runtime import libraries
+from cydnn.runtime import libraries, old_drivers
 from cydnn.runtime.errors import (
     CudaError, Error, LibraryError, NoDeviceError, OutOfMemoryError, StateError)
 from cydnn.runtime.scopes import contextmanager
@@ -73,6 +73,8 @@ def start() -> Any:
         library = libraries.load("cuda")
     except LibraryError as error:
         raise NoDeviceError(f"No GPU: NVIDIA's driver is not installed. {_REFERENCE}") from error
+    if libraries.driver_version() < 12000:
+        raise LibraryError("NVIDIA's driver is for CUDA 11 or earlier; install driver 525 or later")
     from cuda.bindings import driver
     status, = driver.cuInit(0)
     if status == NOT_INITIALIZED:
@@ -84,7 +86,11 @@ def start() -> Any:
         if not address:
             raise LibraryError(f"NVIDIA's driver lacks {name}; CUDA 12 needs driver 525 or later")
         (<size_t*> &api)[<int> index] = address
-    bindings = driver
+    version = libraries.driver_version()
+    if version >= old_drivers.COMPLETE:
+        bindings = driver
+    else:
+        bindings = old_drivers.OldBindings(driver, library.address, version)
     return bindings
 
 

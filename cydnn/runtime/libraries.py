@@ -4,12 +4,14 @@ from __future__ import annotations
 
 import ctypes
 import os
+import sys
 from collections.abc import Callable
+from contextlib import suppress
 from functools import cache
 from pathlib import Path
 from typing import NamedTuple
 
-from cydnn.runtime import errors
+from cydnn.runtime import errors, remedies
 from cydnn.runtime.errors import LibraryError
 
 INSTALL = (
@@ -91,6 +93,10 @@ def load(name: str) -> Library:
     """Load the library that cuda.pathfinder calls `name`."""
     from cuda.pathfinder import load_nvidia_dynamic_lib
 
+    if name in ("nvrtc", "cudnn"):  # cuda.pathfinder loads NVRTC with cuDNN
+        _choose_wheel("cuda_nvrtc", "libnvrtc", _cuda_for_kernels)
+    elif name == "cublas":
+        _choose_wheel("cublas", "libcublas", cudnn_cuda)
     try:
         found = load_nvidia_dynamic_lib(name)
         path = str(found.abs_path)
@@ -104,6 +110,41 @@ def load(name: str) -> Library:
     elif name == "cublas":
         check_cublas(library)
     return library
+
+
+def _cuda_for_kernels() -> int:
+    """The major version of CUDA that NVRTC should be for."""
+    from cuda import bindings
+
+    # The extras choose the bindings, so those tell which CUDA was asked for.
+    asked = int(bindings.__version__.partition(".")[0])
+    try:
+        return min(asked, driver_version() // 1000)
+    except LibraryError:
+        return asked
+
+
+def _choose_wheel(wheel: str, stem: str, wanted_cuda: Callable[[], int]) -> None:
+    """Of two wheels, cuda.pathfinder takes that for CUDA 13, unless the other's library is open."""
+    older = wheel_folder(wheel, f"lib/{stem}.so.12")
+    if older and wheel_folder("cu13", f"lib/{stem}.so.13") and wanted_cuda() == 12:
+        with suppress(OSError):  # what then fails says what to install
+            ctypes.CDLL(str(older / "lib" / f"{stem}.so.12"), os.RTLD_GLOBAL)
+
+
+def wheel_folder(wheel: str, file: str) -> Path | None:
+    """The folder of one of NVIDIA's wheels, if it is installed and has that file."""
+    folders = (Path(place, "nvidia", wheel).absolute() for place in sys.path)
+    return next((folder for folder in folders if (folder / file).exists()), None)
+
+
+@cache
+def driver_version() -> int:
+    """The CUDA version that the driver is for, as in 12040. This does not start CUDA."""
+    version = ctypes.c_int()
+    function = ctypes.CFUNCTYPE(ctypes.c_int, ctypes.POINTER(ctypes.c_int))
+    function(load("cuda").address("cuDriverGetVersion"))(version)
+    return version.value
 
 
 def home_of(function: str) -> str:
@@ -136,7 +177,7 @@ def check_cudnn(library: Library) -> None:
 def check_cublas(library: Library) -> None:
     """Make sure that cuBLAS is for the CUDA that cuDNN is for. Both may be installed twice."""
     ours = _version(library.dll, "cublasGetCudartVersion") // 1000
-    wanted = _version(load("cudnn").dll, "cudnnGetCudartVersion") // 1000
+    wanted = cudnn_cuda()
     if ours != wanted:
         raise LibraryError(
             f"The cuBLAS at {library.path} is for CUDA {ours}, and cuDNN is for CUDA {wanted}. Install "
@@ -187,9 +228,25 @@ def _broken(library: Library, cause: str) -> LibraryError:
     )
 
 
+@cache
 def cudnn_version() -> int:
     """The loaded cuDNN's version, as in 91900."""
     return _version(load("cudnn").dll)
+
+
+def cudnn_cuda() -> int:
+    """The major version of CUDA that the loaded cuDNN is for."""
+    return _version(load("cudnn").dll, "cudnnGetCudartVersion") // 1000
+
+
+def need_cudnn(version: int, feature: str) -> str | None:
+    """If the loaded cuDNN is older than `version`, a message that says what `feature` needs."""
+    if cudnn_version() >= version:
+        return None
+    return (
+        f"{feature} needs cuDNN {version_text(version)}, and {load('cudnn').path} is "
+        f"{version_text(cudnn_version())}. Run: {remedies.newer_cudnn(version, cudnn_cuda())}"
+    )
 
 
 def version_text(version: int) -> str:

@@ -15,7 +15,7 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from functools import cache
 
-from cydnn.runtime import devices, driver, dry_runs, dtypes, faults
+from cydnn.runtime import devices, driver, dry_runs, dtypes, faults, unpooled
 from cydnn.runtime.devices import MemoryUsage
 from cydnn.runtime.dry_runs import DryRun
 from cydnn.runtime.errors import ArgumentError, OutOfMemoryError, StateError
@@ -50,6 +50,7 @@ cdef struct Ledger:
     size_t used, peak, bound
 
 cdef Ledger ledgers[MAX_DEVICES + 1]
+cdef bint lacks_pools[MAX_DEVICES]  # `_pool` finds out, before a GPU's first allocation
 cdef int open_dry_runs = 0
 
 # Each drops what a cache holds on the device with a given ordinal, when memory has run out.
@@ -65,6 +66,10 @@ cdef inline Ledger* ledger_of(int device) noexcept:
 
 @cache
 def _pool(device: int) -> int:
+    """A GPU's pool, or 0 if it cannot have one."""
+    if not devices.attribute(device, "MEMORY_POOLS_SUPPORTED"):
+        lacks_pools[<int> device] = True
+        return 0
     cuda = driver.start()
     wanted = cuda.CUmemPoolProps()
     wanted.allocType = cuda.CUmemAllocationType.CU_MEM_ALLOCATION_TYPE_PINNED
@@ -97,7 +102,10 @@ def synchronize(device: DeviceLike | None = None) -> None:
         raise
     for address, nbytes in waiting:
         parked_bytes -= <size_t> nbytes
-        driver.call(ordinal, "cuMemFreeAsync", address, _side_stream(ordinal).ptr)
+        if lacks_pools[<int> ordinal]:
+            unpooled.free(ordinal, address)
+        else:
+            driver.call(ordinal, "cuMemFreeAsync", address, _side_stream(ordinal).ptr)
     release_finished()
     faults.check(ordinal)
 
@@ -118,7 +126,7 @@ def release_memory(device: DeviceLike | None = None) -> None:
 
 def trim_pool(device: int) -> None:
     """Hand back the memory whose freeing a wait has already seen. This waits for nothing."""
-    if device != CPU:
+    if device != CPU and _pool(device):
         driver.call(device, "cuMemPoolTrimTo", _pool(device), 0)
 
 
@@ -138,6 +146,8 @@ def reset_peak_memory(device: DeviceLike | None = None) -> None:
 
 def pool_bytes(device: int, kind: str) -> int:
     """The driver's own count of a GPU's pool: "USED" or "RESERVED"."""
+    if not _pool(device):
+        return unpooled.held_bytes(device)
     key = getattr(driver.start().CUmemPool_attribute, f"CU_MEMPOOL_ATTR_{kind}_MEM_CURRENT")
     return int(driver.call(device, "cuMemPoolGetAttribute", _pool(device), key))
 
@@ -149,6 +159,9 @@ def set_bound(device: int, nbytes: int | None) -> None:
 
 def set_pool_access(device: int, peer: int, enabled: bool) -> None:
     """Let `device` address the memory of the pool of `peer`, or stop that."""
+    if not _pool(peer):
+        unpooled.set_access(device, peer, enabled)
+        return
     cuda = driver.start()
     access, flags = cuda.CUmemAccessDesc(), cuda.CUmemAccess_flags
     access.location.type = cuda.CUmemLocationType.CU_MEM_LOCATION_TYPE_DEVICE
@@ -201,6 +214,9 @@ cdef int take_from_pool(Allocation allocation) except -1:
     cdef void* stream = allocation.writer.raw
     cdef void* data = NULL
     cdef Aside aside
+    if pool == NULL:
+        allocation.data = <char*> <size_t> unpooled.allocate(device, allocation.nbytes)
+        return allocation.data != NULL
     with nogil:
         aside = begin_aside(device)
         status = api.cuMemAllocFromPoolAsync(&data, allocation.nbytes, pool, stream)
@@ -369,7 +385,8 @@ cdef class Allocation:
             if data == NULL:
                 return
         cdef Aside aside = begin_aside(writer._ordinal)
-        cdef bint waits = self.reach == ESCAPED or in_capture(writer.anchor())
+        cdef bint waits = (self.reach == ESCAPED or lacks_pools[writer._ordinal]
+                           or in_capture(writer.anchor()))
         if self.uses is not None:
             for user in {(<Use> use).stream for use in self.uses} - {writer}:
                 waits = (waits or in_capture(user.anchor())

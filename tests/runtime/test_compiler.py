@@ -27,6 +27,11 @@ def compiles(monkeypatch):
     return names
 
 
+def outline(compiled):
+    """What two compilations share. NVRTC 12.1 gives other bytes each time."""
+    return compiled.symbol, compiled.cubin[:4], len(compiled.cubin)
+
+
 def files(folder):
     return [path for path in folder.rglob("*") if path.is_file()]
 
@@ -40,6 +45,18 @@ def test_a_new_process_reuses_a_kernel(folder):
     """
     assert compiled.cubin.startswith(b"\x7fELF")
     assert run_script(script) == compiled.cubin.hex()
+
+
+def test_compiling_on_several_threads_leaves_the_locale_as_it_was():
+    script = f"""
+        import locale
+        from concurrent.futures import ThreadPoolExecutor
+        from cydnn.runtime import compiler
+        with ThreadPoolExecutor(3) as pool:
+            list(pool.map(lambda _: compiler.compile_source(*{REQUEST!r}), range(6)))
+        print(locale.getencoding())
+    """
+    assert run_script(script, LC_ALL="C.UTF-8", CYDNN_KERNEL_CACHE="") == "UTF-8"
 
 
 def test_the_source_name_gpu_and_options_each_make_another_entry(folder, compiles):
@@ -64,7 +81,8 @@ def test_a_damaged_entry_is_compiled_again_and_replaced(folder, compiles, damage
     expected = compiler.compile_source(*REQUEST)
     entry = max(files(folder), key=lambda path: path.stat().st_size)
     entry.write_bytes(damage(entry.read_bytes()))
-    assert [compiler.compile_source(*REQUEST) for _ in range(2)] == [expected] * 2
+    again, kept = (compiler.compile_source(*REQUEST) for _ in range(2))
+    assert again == kept and outline(again) == outline(expected)
     assert len(compiles) == 2
 
 
@@ -93,7 +111,7 @@ def test_a_folder_that_cannot_be_written_is_still_read(folder, compiles):
 def test_a_folder_may_be_deleted_while_it_is_in_use(folder):
     expected = compiler.compile_source(*REQUEST)
     folder.rename(folder.with_name("gone"))
-    assert compiler.compile_source(*REQUEST) == expected
+    assert outline(compiler.compile_source(*REQUEST)) == outline(expected)
 
 
 def test_the_default_folder_is_the_users_and_an_empty_name_keeps_nothing(tmp_path, monkeypatch):

@@ -31,6 +31,13 @@ streams_of_handles = defaultdict(int)
 numbers = itertools.count(1 << 40, 1 << 24)  # addresses, each with room for an allocation
 log = defaultdict(list)  # the `Work` of each function
 calls = Counter()
+machine = SimpleNamespace(cuda=13000)  # the version that the driver is for
+# The GPU's attributes. All others are 1.
+attributes = {
+    "COMPUTE_CAPABILITY_MAJOR": 7,
+    "COMPUTE_CAPABILITY_MINOR": 5,
+    "PAGEABLE_MEMORY_ACCESS_USES_HOST_PAGE_TABLES": 0,
+}
 
 
 def enqueue(name, stream, *arguments):
@@ -56,12 +63,21 @@ def allocate(pointer, nbytes, pool, stream):
     enqueue("allocate", stream)
 
 
+def give_version(pointer):
+    ctypes.c_int.from_address(pointer).value = machine.cuda
+
+
+def attribute(key, device):
+    return 0, attributes.get(key.name.removeprefix("CU_DEVICE_ATTRIBUTE_"), 1)
+
+
 def on_handle(name, count):
     return count, lambda handle, *rest: enqueue(name, streams_of_handles[handle], *rest)
 
 
 # The number of arguments to read, and what to do. All other functions of the driver do nothing.
 C_FUNCTIONS = {
+    "cuDriverGetVersion": (1, give_version),
     "cuEventCreate": (1, create),
     "cuEventRecord": (2, record),
     "cuStreamWaitEvent": (2, wait),
@@ -77,7 +93,9 @@ C_FUNCTIONS = {
 }
 PYTHON_FUNCTIONS = {
     **dict.fromkeys(("cuInit", "cuMemPoolSetAttribute", "cuStreamSynchronize"), lambda *_: (0,)),
-    **dict.fromkeys(("cuDeviceGetCount", "cuDeviceGetAttribute"), lambda *_: (0, 1)),
+    "cuDriverGetVersion": lambda: (0, machine.cuda),
+    "cuDeviceGetCount": lambda: (0, 1),
+    "cuDeviceGetAttribute": attribute,
     **dict.fromkeys(
         ("cuDevicePrimaryCtxRetain", "cuMemPoolCreate", "cuStreamCreateWithPriority"),
         lambda *_: (0, next(numbers)),

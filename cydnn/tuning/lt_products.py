@@ -13,6 +13,7 @@ from cydnn._calls import gemm
 from cydnn._calls.blas import BlasLtHandle
 from cydnn._calls.companion import workspace_size
 from cydnn._calls.failures import not_supported
+from cydnn._calls.families.blas import loaded_version
 from cydnn._calls.families.lt import CUDA_TYPES, FP8
 from cydnn._calls.generated import cublas as c
 from cydnn._calls.generated.types import CUDNN_TENSOR_OP_MATH, cudnnMathType_t
@@ -55,6 +56,7 @@ _KNOBS = {
     "option": c.CUBLASLT_ALGO_CONFIG_CUSTOM_OPTION,
 }
 _SUGGESTIONS = 8
+_SCALE_VECTORS_SINCE = 120900
 _ROOT = math.sqrt(2 / math.pi)
 _ACTIVATIONS: dict[str | None, Callable[[Symbol], Symbol]] = {
     None: lambda x: x,
@@ -138,7 +140,7 @@ def can_fuse(problem: GemmProblem) -> bool:
     if problem.activation == "gelu_tanh" and problem.dtype in ("float32", "float64"):
         return False  # its tanh has fewer digits than these types
     if problem._has_scale_vectors:
-        return is_fp8 and problem.batch == 1
+        return is_fp8 and problem.batch == 1 and loaded_version() >= _SCALE_VECTORS_SINCE
     return is_fp8 or not (problem.scale_a or problem.scale_b)
 
 

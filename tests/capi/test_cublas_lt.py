@@ -199,6 +199,13 @@ def test_a_layout_whose_memory_is_unknown_is_refused(device, rng, attribute, wor
         product()
 
 
+def test_an_attribute_that_is_newer_than_the_library_names_its_version(monkeypatch):
+    monkeypatch.setattr("cydnn._calls.manual.lt.loaded_version", lambda: 120604)
+    operation = cublasLtMatmulDescCreate(CUBLAS_COMPUTE_32F, CUDA_R_32F)
+    with pytest.raises(cydnn.CublasError, match=r"A_SCALE_MODE needs cuBLAS 12\.8"):
+        cublasLtMatmulDescSetAttribute(operation, CUBLASLT_MATMUL_DESC_A_SCALE_MODE, 0)
+
+
 def test_a_refusal_of_fp8_names_the_rule(device, rng):
     product = Product(rng, E4M3, "float16")
     layout = cublasLtMatrixLayoutCreate(CUDA_R_8F_E4M3, K, N, K + 1)

@@ -44,7 +44,8 @@ def test_each_status_has_the_name_and_the_words_of_libcudart():
     dll.cudaGetErrorString.restype = ctypes.c_char_p
     for status in cudaError_t:
         assert cudaGetErrorString(status) == dll.cudaGetErrorString(int(status)).decode()
-    known = [status for status in cudaError_t if int(status) < 220]
+    declared = headers.enums("cudart")["cudaError_t"]
+    known = [status for status in cudaError_t if int(status) < 220 and status.name in declared]
     assert [cudaGetErrorName(int(status)) for status in known] == [status.name for status in known]
     assert cudaGetErrorString(cudaErrorMemoryAllocation) == "out of memory"
     results = None, True, False

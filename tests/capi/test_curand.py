@@ -49,6 +49,9 @@ def test_a_sequence_is_that_of_the_library_called_directly(device, library, kind
     dll.curandCreateGeneratorHost(ctypes.byref(generator), kind)
     dll.curandSetPseudoRandomGeneratorSeed(generator, ctypes.c_ulonglong(-3))
     dll.curandGenerate(generator, expected, ctypes.c_size_t(1001))
+    at_offset = ctypes.c_uint32()  # older versions count Philox's offset in another way
+    dll.curandSetGeneratorOffset(generator, ctypes.c_ulonglong(1000))
+    dll.curandGenerate(generator, ctypes.byref(at_offset), ctypes.c_size_t(1))
     dll.curandDestroyGenerator(generator)
     ours, memory = seeded(kind, -3), cudaMalloc(4 * 1001, "uint32")
     curandSetStream(ours, cudaStreamCreateWithFlags(cudaStreamNonBlocking))
@@ -56,7 +59,7 @@ def test_a_sequence_is_that_of_the_library_called_directly(device, library, kind
     assert_array_equal(memory.to_host(), expected)
     curandSetGeneratorOffset(ours, 1000)
     curandGenerate(ours, memory, 1)
-    assert memory.to_host()[0] == expected[1000]
+    assert memory.to_host()[0] == at_offset.value
 
 
 def test_sobol_points_are_scipys(device):

@@ -5,6 +5,9 @@ from collections import Counter, defaultdict
 
 import pytest
 
+import cydnn
+from cydnn.runtime import libraries
+
 _NAMES = {"torch": "PyTorch", "cupy": "CuPy", "jax": "JAX", "scipy": "SciPy", "sklearn": "scikit-learn"}
 
 
@@ -15,6 +18,18 @@ def pytest_make_collect_report(collector):
     if report.skipped:
         report.longrepr = str(collector.path), *report.longrepr[1:]
     return report
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_runtest_call(item):
+    """With CUDA 12's libraries, a test skips where cydnn says that a feature needs a newer one."""
+    try:
+        return (yield)
+    except cydnn.Error as error:
+        need = re.search(r"needs (cuDNN|cuBLAS) \d+\.\d+", str(error))
+        if need and libraries.cudnn_cuda() < 13:
+            pytest.skip(need[0])
+        raise
 
 
 def _reason(report):

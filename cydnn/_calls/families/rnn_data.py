@@ -11,6 +11,7 @@ from cydnn._calls.families.common import Array, check_member
 from cydnn._calls.generated import rnn_data as c
 from cydnn._calls.generated import types as t
 from cydnn._calls.options import DATA_TYPE, Option, dtype_and_lanes
+from cydnn.runtime import libraries
 from cydnn.runtime.dtypes import as_element
 from cydnn.runtime.errors import ArgumentError, RangeError
 from cydnn.runtime.layouts import Ints, Layout
@@ -29,6 +30,8 @@ def dtype_of(data_type: int) -> np.dtype[Any]:
     check_member("dataType", data_type, t.cudnnDataType_t)
     if (word := DATA_TYPE.word(data_type)) not in ("float16", "bfloat16", "float32", "float64"):
         raise not_supported(f"RNNs take float16, bfloat16, float32 or float64, not {word}")
+    if word == "bfloat16" and (message := libraries.need_cudnn(91300, "an RNN in bfloat16")):
+        raise not_supported(message)
     return dtype_and_lanes(data_type)[0]
 
 
@@ -96,6 +99,8 @@ class RNNData(NamedTuple):
         low, high = min(self.lengths), max(self.lengths)
         if low < 0 or high > self.steps:
             raise ArgumentError(f"the lengths go from {low} to {high}, outside 0 to {self.steps}")
+        if low == 0 and (message := libraries.need_cudnn(90500, "a sequence of length 0")):
+            raise not_supported(message)
         descending = list(self.lengths) == sorted(self.lengths, reverse=True)
         if self.packed and not (descending and low and high == self.steps):
             raise ArgumentError(

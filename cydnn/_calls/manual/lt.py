@@ -9,6 +9,7 @@ from typing import Any, NamedTuple, cast
 
 from cydnn._calls.blas import BlasLtHandle, check_array
 from cydnn._calls.families import lt
+from cydnn._calls.families.blas import loaded_version
 from cydnn._calls.families.lt import MatmulDescriptor, MatmulPreference, MatrixLayout
 from cydnn._calls.generated import kinds
 from cydnn._calls.generated import lt as c
@@ -38,6 +39,8 @@ _ENUMS = {
     "SEARCH_MODE": t.cublasLtMatmulSearch_t,
     "REDUCTION_SCHEME": t.cublasLtReductionScheme_t,
 }
+# The first cuBLAS with an attribute, by the end of its name.
+_SINCE = {"SCALE_MODE": (12, 8), "BATCH_MODE": (12, 9)}
 _UNSIGNED = "_POINTER", "_MASK", "_BYTES", "_ROWS", "_COLS"
 
 
@@ -84,6 +87,14 @@ def _attribute(enum: type[CEnum], attr: object) -> CEnum:
     return member
 
 
+def _check_version(attribute: CEnum) -> None:
+    """An older library would say only that a value is invalid."""
+    for end, (major, minor) in _SINCE.items():
+        if attribute.name.endswith(end) and loaded_version() < 10000 * major + 100 * minor:
+            message = f"{attribute!r} needs cuBLAS {major}.{minor}"
+            raise CublasError(message, t.CUBLAS_STATUS_INVALID_VALUE)
+
+
 def _enum_of(attribute: CEnum) -> type[CEnum] | None:
     return next((enum for end, enum in _ENUMS.items() if attribute.name.endswith(end)), None)
 
@@ -112,6 +123,7 @@ class _Attributes(NamedTuple):
         return getattr(c, f"{self.name}{verb}Attribute")
 
     def _bytes(self, owner: object, attribute: CEnum, size: object) -> bytes:
+        _check_version(attribute)
         data = lt.attribute_bytes(self._call("Get"), owner, attribute)
         if size is not None and as_int(size, "sizeInBytes") != len(data):
             raise ArgumentError(f"sizeInBytes is {size}, and {attribute!r} has {len(data)} bytes")

@@ -9,7 +9,9 @@ from numpy.typing import DTypeLike
 
 from cydnn._backend.attention import SCALES, AttentionGraph
 from cydnn._calls.runners import Place, Runner, Steps
+from cydnn.runtime import libraries
 from cydnn.runtime.layouts import VECTOR_ALIGNMENT, Ints, Layout, round_up
+from cydnn.tuning.attention import versions
 from cydnn.tuning.attention.buckets import bucket_of
 from cydnn.tuning.attention.moves import Kind, Located, Move, add_moves
 from cydnn.tuning.attention.plain import plain_runner
@@ -127,6 +129,8 @@ class Staging:
         rest = problem.keys % _KEY_TILE
         is_masked = problem.causal is not None and problem.queries <= problem.keys
         is_exposed = rest != 0 if problem.bias else rest == _KEY_TILE // 2 and not is_masked
+        if libraries.cudnn_version() <= versions.LAST_TO_NEED_LENGTHS:
+            is_exposed = rest != 0
         return self.is_backward and (is_exposed or problem.queries == 1)
 
     def _size(self, name: str) -> int:

@@ -13,15 +13,15 @@ import numpy as np
 from cydnn._backend.engines import Configuration, Engine, LoweredGraph
 from cydnn._calls.failures import not_supported
 from cydnn._calls.generated import types as t
-from cydnn.runtime import devices
+from cydnn.runtime import devices, libraries
 from cydnn.runtime.errors import ArgumentTypeError, host_memory
 from cydnn.runtime.layouts import VECTOR_ALIGNMENT
 from cydnn.tuning import engines, errata
-from cydnn.tuning.attention import buckets
+from cydnn.tuning.attention import buckets, versions
 from cydnn.tuning.attention.plain import in_numpy, plain_runner
 from cydnn.tuning.attention.staging import SEQUENCES, Bucket, Staging, obstacle
 from cydnn.tuning.choices import Choice, OwnKernel, Rewritten
-from cydnn.tuning.decisions import passing_over
+from cydnn.tuning.decisions import LOGGER, passing_over
 from cydnn.tuning.ways import Runner, Terms, Way
 
 if TYPE_CHECKING:
@@ -49,7 +49,8 @@ _NAMES = {form: name for name, form in FORMS.items()}
 
 def ways(handle: Handle, problem: AttentionProblem, terms: Terms) -> Iterator[Way]:
     """A bucket's engines if the length is new, and then the problem's own."""
-    if _obstacle(handle, problem):
+    if reason := _obstacle(handle, problem):
+        LOGGER.info("cuDNN's engines cannot serve %s: %s", problem, reason)
         yield _plain(handle, problem)
         return
     ordered = terms.deterministic and problem.direction == "backward" and not problem.bias_gradient
@@ -84,13 +85,16 @@ def way_of(handle: Handle, problem: AttentionProblem, terms: Terms, choice: Choi
 
 
 def _obstacle(handle: Handle, problem: AttentionProblem) -> str | None:
-    if devices.properties(handle.stream._ordinal).capability < _FIRST_FUSING_GPU:
+    capability = devices.properties(handle.stream._ordinal).capability
+    if capability < _FIRST_FUSING_GPU:
         return "cuDNN has no fused attention on this device"
-    return obstacle(problem)
+    return obstacle(problem) or versions.lack(problem, capability)
 
 
 def _may_share(problem: AttentionProblem) -> bool:
     """What dropout keeps depends on the plan's lengths, and both passes must agree on it."""
+    if libraries.cudnn_version() < versions.RAGGED_ANYWHERE:
+        return False
     is_special = problem.dropout or problem.tokens or problem.pages or "scales" in problem.operands
     return not is_special and not problem.bias_gradient
 
@@ -183,6 +187,8 @@ def _plain(handle: Handle, problem: AttentionProblem) -> Way:
         if device == devices.CPU:
             return Way(PLAIN, t.CUDNN_FMA_MATH, (), partial(_ReferenceRunner, problem))
         forbidden = "it does not take fp8"
+        if reason := _obstacle(handle, problem):
+            forbidden += f", and {reason}"
     elif problem.dropout and not _obstacle(handle, problem):
         forbidden = "its dropout would not be that of cuDNN, which the other pass may run on"
     return Way(PLAIN, t.CUDNN_FMA_MATH, (), build, forbidden)

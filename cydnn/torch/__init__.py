@@ -1,4 +1,4 @@
-"""cydnn in PyTorch models. This is the only package that imports PyTorch, which must be 2.4 or later.
+"""cydnn in PyTorch models. This is the only package that imports PyTorch: 2.4, or to compile 2.10.
 
 The operators take and give tensors, with autograd and autocast. They use PyTorch's allocator and its
 current stream, and obey its switches for determinism and TF32. `accelerate` puts them into a model.

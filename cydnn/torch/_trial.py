@@ -14,7 +14,7 @@ from torch import Tensor
 from torch.nn import functional
 
 from cydnn._calls.operands import default_handle
-from cydnn.runtime.errors import Error
+from cydnn.runtime.errors import Error, LibraryError
 from cydnn.torch import _convolution, _norms
 from cydnn.torch._layers import Call, Case, Intercepting, Outcome, Switch
 from cydnn.torch._operators import cast
@@ -214,5 +214,7 @@ def tried(call: Call, needs: tuple[bool, ...], is_stock: bool, search: bool) -> 
             bench = Bench(call, needs)
             case = bench.case
             return _chosen(bench, is_stock, search)
+    except LibraryError:  # which is no fault of this layer
+        raise
     except (Error, torch.cuda.OutOfMemoryError) as error:
         return replace(case, refusal=str(error).partition("\n")[0])

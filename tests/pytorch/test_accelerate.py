@@ -229,6 +229,15 @@ def test_a_layer_that_cydnn_cannot_run_stays_and_says_why(where):
         ct.pin(layer, "cydnn")
 
 
+def test_a_missing_library_is_an_error_and_no_layers_refusal(cpu_handle, monkeypatch):
+    def fail(*_):
+        raise cydnn.LibraryError("cuDNN 9 could not be loaded")
+
+    monkeypatch.setattr(ct._running.Context, "call", fail)
+    with pytest.raises(cydnn.LibraryError):
+        accelerate(nn.LayerNorm(3), torch.randn(2, 3))
+
+
 def draws(where):
     return random.random(), np.random.rand(), torch.rand(()).item(), torch.rand((), device=where).item()
 

@@ -5,6 +5,7 @@ from pathlib import Path
 
 sys.path.append(str(Path(__file__).resolve().parents[1] / "include"))
 
+import headlines
 from cli import kinds_page
 from migration import page
 from released import surface
@@ -16,7 +17,8 @@ from support import ROOT, tables
 def files():
     """The text of each, by its path."""
     functions = {ROOT / "docs" / "functions.md": listing.page(tables(None))}
-    return functions | surface.files() | page.pages() | {kinds_page.PAGE: kinds_page.current()}
+    kinds = {kinds_page.PAGE: kinds_page.current()}
+    return functions | kinds | surface.files() | page.pages() | headlines.files()
 
 
 if __name__ == "__main__":

@@ -59,6 +59,8 @@ def main():
             failed.append(name)
         elif arguments.write:
             PAGE.write_text(replaced(PAGE.read_text(), name, text))
+    if arguments.write:
+        print("Run tests/regenerate.py to bring the README's figures up to date.", file=sys.stderr)
     return f"these failed, and were not written: {', '.join(failed)}" if failed else 0
 
 

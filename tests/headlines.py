@@ -1,0 +1,107 @@
+"""The README's figures and their plot, from docs/performance.md. Run: python tests/regenerate.py"""
+
+import re
+from html import escape
+
+from support import ROOT
+
+README, PLOT = ROOT / "README.md", ROOT / "docs" / "speed.svg"
+BEGIN, END = "<!-- figures from docs/performance.md -->\n", "<!-- end of the figures -->\n"
+LAYERS = "**NHWC**"
+WINNER, CUDNN = 0, 2  # columns of that table
+
+
+def table(title):
+    """The numbers of each row, by its name, of the first table whose title begins so."""
+    page = (ROOT / "docs" / "performance.md").read_text(encoding="utf-8")
+    lines = page[page.index(title) :].split("\n\n")[1].splitlines()[2:]
+    rows = [line.strip("| ").split(" | ") for line in lines]
+    return {name: [number(cell) for cell in cells] for name, *cells in rows}
+
+
+def number(cell):
+    digits = re.match(r"[\d,.]+", cell)
+    return float(digits[0].replace(",", "")) if digits else None
+
+
+def times(ratio):
+    return f"{ratio:.0f}x" if ratio >= 3 else f"{ratio:.1f}x"
+
+
+def gains_over_cudnn():
+    return {name: row[CUDNN] / row[WINNER] for name, row in table(LAYERS).items()}
+
+
+def faster(title, row):
+    """For a row that gives our time over the peer's."""
+    return times(1 / table(title)[row][0])
+
+
+def slower(ratio):
+    return f"{ratio - 1:.0%}"
+
+
+def figures():
+    gain = {name.removesuffix(", forward"): times(ratio) for name, ratio in gains_over_cudnn().items()}
+    one, many = "**float16 NHWC, batch 1**", "**float16 NHWC, batch 32**"
+    replay, host = "graph replay over compiled PyTorch's", "**A small convolution**"
+    dense = "**resnet50, 3 directions, float16 NHWC**"
+    mean_of_dense = next(name for name in table(dense) if "geometric mean" in name)
+    rnn, rnn_row = (
+        "**DeepBench's LSTM and GRU training shapes, float16**",
+        "forward plus backward over PyTorch",
+    )
+    added = [table(host)[f"capi over C: {call}"][0] for call in ("bias gradient", "legacy forward")]
+    return f"""\
+- A ViT's patch embedding runs {gain["ViT patches"]} faster than by cuDNN's best engine, and ResNet's first layer \
+{gain["ResNet stem"]} faster.
+- Depthwise layers run {gain["MobileNet dw3"]} faster than cuDNN's best with a 3x3 window, {gain["ConvNeXt dw7"]} with 7x7, and \
+{gain["RepLKNet dw31"]} with 31x31.
+- ResNet-50's inference as a CUDA graph is {faster(one, replay)} as fast as `torch.compile`'s at batch 1, and \
+{faster(many, replay)} at batch 32.
+- A convolution's call is {faster(host, "conv.forward over torch.conv2d")} as fast on the host as PyTorch's.
+
+We gain little, or lose, in these cases:
+
+- Ordinary dense layers stay with cuDNN's kernels. ResNet-50's convolutions are {faster(dense, mean_of_dense)} as fast as PyTorch's on
+  average, and the worst is {slower(table(dense)["winner over PyTorch, worst"][0])} slower.
+- LSTMs and GRUs train {faster(rnn, rnn_row + ", geometric mean")} as fast as PyTorch's on average, but the worst shape is \
+{slower(table(rnn)[rnn_row + ", worst"][0])} slower.
+- Our checks make a `capi` call {added[0]:.1f} to {added[1]:.1f} µs slower on the host than the same call from C.
+"""
+
+
+def plot():
+    """A bar for the forward pass of each layer."""
+    gains = {
+        name.removesuffix(", forward"): gain
+        for name, gain in gains_over_cudnn().items()
+        if name.endswith(", forward")
+    }
+    width, left, top, step = 720, 150, 44, 22
+    scale, bottom = (width - left - 60) / max(gains.values()), top + step * len(gains)
+    title = "How many times as fast as cuDNN's best: forward pass, bfloat16, NHWC"
+    shapes = [
+        f'<rect width="{width}" height="{bottom + 30}" fill="white"/>',
+        f'<text x="12" y="24" font-size="15" font-weight="bold">{title}</text>',
+    ]
+    for place, name in enumerate(sorted(gains, key=gains.get, reverse=True)):
+        y, length = top + step * place, scale * gains[name]
+        shapes += [
+            f'<text x="{left - 8}" y="{y + 13}" text-anchor="end">{escape(name)}</text>',
+            f'<rect x="{left}" y="{y}" width="{length:.0f}" height="16" fill="#4a90c9"/>',
+            f'<text x="{left + length + 6:.0f}" y="{y + 13}">{times(gains[name])}</text>',
+        ]
+    level = round(left + scale)
+    shapes += [
+        f'<path d="M{level} {top - 6}V{bottom + 4}" stroke="black" stroke-dasharray="3 3"/>',
+        f'<text x="{level}" y="{bottom + 19}" text-anchor="middle">cuDNN</text>',
+    ]
+    size = f'width="{width}" height="{bottom + 30}" font-family="sans-serif" font-size="13"'
+    return "\n".join([f'<svg xmlns="http://www.w3.org/2000/svg" {size}>', *shapes, "</svg>\n"])
+
+
+def files():
+    """The text of each, by its path."""
+    before, rest = README.read_text(encoding="utf-8").split(BEGIN)
+    return {README: before + BEGIN + figures() + END + rest.split(END)[1], PLOT: plot()}

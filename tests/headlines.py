@@ -9,6 +9,25 @@ README, PLOT = ROOT / "README.md", ROOT / "docs" / "speed.svg"
 BEGIN, END = "<!-- figures from docs/performance.md -->\n", "<!-- end of the figures -->\n"
 LAYERS = "**NHWC**"
 WINNER, CUDNN = 0, 2  # columns of that table
+TEXT = """\
+- A ViT's patch embedding runs {gain[ViT patches]} as fast as by cuDNN's best engine, and ResNet's first
+  layer {gain[ResNet stem]} as fast.
+- Depthwise layers run {gain[MobileNet dw3]} as fast as by cuDNN's best with a 3x3 window,
+  {gain[ConvNeXt dw7]} with 7x7, and {gain[RepLKNet dw31]} with 31x31.
+- ResNet-50's inference as a CUDA graph is {batch_1} as fast as `torch.compile`'s at batch 1, and
+  {batch_32} at batch 32.
+- The call of a convolution is {host} as fast on the host as PyTorch's.
+
+We gain little, or lose, in these cases:
+
+- Ordinary dense layers stay with cuDNN's kernels. ResNet-50's convolutions are {dense_mean} as fast as
+  PyTorch's on average, and the worst is {dense_loss:.0%} slower.
+- LSTMs and GRUs train {rnn_mean} as fast as PyTorch's on average, but the worst shape is
+  {rnn_loss:.0%} slower.
+- Our checks make a `capi` call {least_added:.1f} to {most_added:.1f} µs slower on the host than the
+  same call from C.
+- [Attention that cuDNN cannot fuse](docs/sdpa.md), as in float32, is many times slower than PyTorch's.
+"""
 
 
 def table(title):
@@ -24,51 +43,37 @@ def number(cell):
     return float(digits[0].replace(",", "")) if digits else None
 
 
-def times(ratio):
-    return f"{ratio:.0f}x" if ratio >= 3 else f"{ratio:.1f}x"
+def times(gain):
+    return f"{gain:.0f}x" if gain >= 10 else f"{gain:.1f}x"
 
 
 def gains_over_cudnn():
     return {name: row[CUDNN] / row[WINNER] for name, row in table(LAYERS).items()}
 
 
-def faster(title, row):
-    """For a row that gives our time over the peer's."""
-    return times(1 / table(title)[row][0])
-
-
-def slower(ratio):
-    return f"{ratio - 1:.0%}"
+def ratio(title, row):
+    """The first number of the row whose name begins so."""
+    return next(cells[0] for name, cells in table(title).items() if name.startswith(row))
 
 
 def figures():
-    gain = {name.removesuffix(", forward"): times(ratio) for name, ratio in gains_over_cudnn().items()}
-    one, many = "**float16 NHWC, batch 1**", "**float16 NHWC, batch 32**"
-    replay, host = "graph replay over compiled PyTorch's", "**A small convolution**"
+    gain = {name.removesuffix(", forward"): times(each) for name, each in gains_over_cudnn().items()}
+    replay = "graph replay over compiled"
+    host = "**A small convolution**"
     dense = "**resnet50, 3 directions, float16 NHWC**"
-    mean_of_dense = next(name for name in table(dense) if "geometric mean" in name)
-    rnn, rnn_row = (
-        "**DeepBench's LSTM and GRU training shapes, float16**",
-        "forward plus backward over PyTorch",
+    rnn = "**DeepBench's LSTM and GRU training shapes, float16**"
+    return TEXT.format(
+        gain=gain,
+        batch_1=times(1 / ratio("**float16 NHWC, batch 1**", replay)),
+        batch_32=times(1 / ratio("**float16 NHWC, batch 32**", replay)),
+        host=times(1 / ratio(host, "conv.forward over torch.conv2d")),
+        dense_mean=times(1 / ratio(dense, "winner over PyTorch, geometric mean")),
+        dense_loss=ratio(dense, "winner over PyTorch, worst") - 1,
+        rnn_mean=times(1 / ratio(rnn, "forward plus backward over PyTorch, geometric mean")),
+        rnn_loss=ratio(rnn, "forward plus backward over PyTorch, worst") - 1,
+        least_added=ratio(host, "capi over C: bias gradient"),
+        most_added=ratio(host, "capi over C: legacy forward"),
     )
-    added = [table(host)[f"capi over C: {call}"][0] for call in ("bias gradient", "legacy forward")]
-    return f"""\
-- A ViT's patch embedding runs {gain["ViT patches"]} faster than by cuDNN's best engine, and ResNet's first layer \
-{gain["ResNet stem"]} faster.
-- Depthwise layers run {gain["MobileNet dw3"]} faster than cuDNN's best with a 3x3 window, {gain["ConvNeXt dw7"]} with 7x7, and \
-{gain["RepLKNet dw31"]} with 31x31.
-- ResNet-50's inference as a CUDA graph is {faster(one, replay)} as fast as `torch.compile`'s at batch 1, and \
-{faster(many, replay)} at batch 32.
-- A convolution's call is {faster(host, "conv.forward over torch.conv2d")} as fast on the host as PyTorch's.
-
-We gain little, or lose, in these cases:
-
-- Ordinary dense layers stay with cuDNN's kernels. ResNet-50's convolutions are {faster(dense, mean_of_dense)} as fast as PyTorch's on
-  average, and the worst is {slower(table(dense)["winner over PyTorch, worst"][0])} slower.
-- LSTMs and GRUs train {faster(rnn, rnn_row + ", geometric mean")} as fast as PyTorch's on average, but the worst shape is \
-{slower(table(rnn)[rnn_row + ", worst"][0])} slower.
-- Our checks make a `capi` call {added[0]:.1f} to {added[1]:.1f} µs slower on the host than the same call from C.
-"""
 
 
 def plot():

@@ -1,4 +1,5 @@
 import headlines
+
 from support import REGENERATE
 
 

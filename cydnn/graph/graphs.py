@@ -66,7 +66,7 @@ class OperationGraph:
     def plan(
         self,
         handle: Handle,
-        choice: Choice | Candidate | int | None = None,
+        choice: Choice | Candidate | None = None,
         **terms: Unpack[PlanOptions],
     ) -> Plan:
         """A `Plan` that runs the graph. If no engine takes it, the error gives each one's reason.

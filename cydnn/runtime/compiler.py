@@ -2,8 +2,8 @@
 
 from __future__ import annotations
 
+import ctypes
 import hashlib
-import locale
 import os
 import re
 from collections.abc import Callable, Iterator, Sequence
@@ -24,8 +24,6 @@ Options = tuple[tuple[str, Any], ...]
 
 # By device and digest. None is unloaded, since any library's graph may point to it.
 _loaded: dict[tuple[int, str, bytes], int] = {}
-# For each compilation under way, the locale from before the first of them.
-_locales: list[str] = []
 
 
 class Compiled(NamedTuple):
@@ -120,15 +118,13 @@ def targets() -> tuple[int, ...]:
 
 @contextmanager
 def keeping_locale() -> Iterator[None]:
-    """Around a compilation. NVRTC 12.1 leaves the locale "C", in which `open` takes only ASCII."""
-    before = next(iter(_locales), None) or locale.setlocale(locale.LC_ALL)
-    _locales.append(before)
+    """Around a compilation. NVRTC 12.1 leaves its thread in a locale where `open` takes only ASCII."""
+    use_locale = ctypes.CFUNCTYPE(ctypes.c_void_p, ctypes.c_void_p)(("uselocale", ctypes.CDLL(None)))
+    before = use_locale(None)
     try:
         yield
     finally:
-        if locale.setlocale(locale.LC_ALL) == "C":
-            locale.setlocale(locale.LC_ALL, before)
-        _locales.pop()
+        use_locale(before)
 
 
 def _check_target(capability: tuple[int, int]) -> None:

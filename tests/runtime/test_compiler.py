@@ -47,13 +47,12 @@ def test_a_new_process_reuses_a_kernel(folder):
     assert run_script(script) == compiled.cubin.hex()
 
 
-def test_compiling_on_several_threads_leaves_the_locale_as_it_was():
+def test_compiling_leaves_the_locale_as_it_was():
     script = f"""
         import locale
-        from concurrent.futures import ThreadPoolExecutor
         from cydnn.runtime import compiler
-        with ThreadPoolExecutor(3) as pool:
-            list(pool.map(lambda _: compiler.compile_source(*{REQUEST!r}), range(6)))
+        compiler.compile_source(*{REQUEST!r})
+        compiler.compile_with_headers(*{REQUEST!r}, [], [])
         print(locale.getencoding())
     """
     assert run_script(script, LC_ALL="C.UTF-8", CYDNN_KERNEL_CACHE="") == "UTF-8"

@@ -80,6 +80,8 @@ def test_a_new_batch_size_compiles_nothing(direction):
 @pytest.mark.parametrize("capability", [(7, 5), (12, 0)])
 @pytest.mark.parametrize("direction", ["forward", "backward_filter"])
 def test_the_kernels_compile_for_the_oldest_and_newest_gpus(capability, direction):
+    if 10 * capability[0] > max(compiler.targets()):
+        pytest.skip("needs an NVRTC that compiles for that GPU")
     problem = problem_of((2, 8, 8, 8), (3, 3), "bfloat16", "NHWC", direction=direction)
     assert compiler.compile_source(default_kernel(problem).source, "run", capability).cubin
 

@@ -13,11 +13,12 @@
 #define DBL_MIN 0x1p-1022
 #define DBL_EPSILON 0x1p-52
 #endif
+// Quotients, since older releases of NVRTC have no constant cast of bits.
 #ifndef INFINITY
-#define INFINITY __builtin_bit_cast(float, 0x7F800000)
+#define INFINITY (1.0f / 0.0f)
 #endif
 #ifndef NAN
-#define NAN __builtin_bit_cast(float, 0x7FC00000)
+#define NAN (0.0f / 0.0f)
 #endif
 #ifndef HUGE_VAL
 #define HUGE_VAL ((double)INFINITY)

@@ -17,7 +17,6 @@ import pytest
 from released import surface
 
 MODULES = [module for module in surface.MODULES if module not in ("cydnn.capi", "cydnn.typing")]
-MODULES.append("cydnn.torch")
 OWN, SHARED = r"^Parameters\n-+\n", r"share these parameters:\n\n"
 LIKE_CONSTRUCTORS = ".set", ".of", ".like"  # these take the parameters of their class
 

@@ -15,11 +15,14 @@ from functools import cache
 from pathlib import Path
 from typing import NamedTuple
 
+import pytest
+
 import cydnn
 from cydnn import cli
 
 MODULES = ["cydnn", *(f"cydnn.{name}" for name in cydnn._SUBPACKAGES if name != "reference")]
 MODULES.append("cydnn.compat.cupyx_cudnn")
+MODULES.append("cydnn.torch")
 LISTINGS = Path(__file__).with_name("signatures")
 FOREIGN = {*dir(tuple), *dir(list), *dir(OSError), *dir(enum.IntEnum), *dir(int)}
 
@@ -104,6 +107,8 @@ def _entries(name, thing):
 
 def entries(module):
     """A module's public names; or for "command", each command's arguments."""
+    if module == "cydnn.torch":
+        pytest.importorskip("torch")
     if module != "command":
         loaded = importlib.import_module(module)
         return [e for name in sorted(loaded.__all__) for e in _entries(name, getattr(loaded, name))]

@@ -35,6 +35,19 @@ def test_a_pages_links_lead_to_files(page):
     assert [path for path in links(page) if not path.exists()] == []
 
 
+def anchors(page):
+    """The names that a forge gives to a page's headings."""
+    headings = re.findall(r"^#+ (.*)", page.read_text().lower(), re.M)
+    return {re.sub(r"[^\w -]", "", heading).replace(" ", "-") for heading in headings}
+
+
+@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+def test_a_pages_links_lead_to_headings(page):
+    found = re.findall(r"\]\((?!https?:)([^)#]*)#([^)]+)\)", page.read_text())
+    targets = [(page.parent / (file or page.name), heading) for file, heading in found]
+    assert [(path.name, heading) for path, heading in targets if heading not in anchors(path)] == []
+
+
 def test_the_list_of_functions_is_current():
     assert (DOCS / "functions.md").read_text() == listing.page(tables(None)), REGENERATE
 

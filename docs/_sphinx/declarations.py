@@ -43,9 +43,17 @@ def _statements(module: str) -> list[ast.stmt]:
     return statements
 
 
+def _is_behind_overloads(node: ast.stmt, statements: list[ast.stmt]) -> bool:
+    """Whether a function gives `Any`, and leaves its types to the overloads before it."""
+    returned = getattr(node, "returns", None)
+    has_overloads = sum(getattr(other, "name", None) == node.name for other in statements) > 1
+    return has_overloads and returned is not None and ast.unparse(returned) == "Any"
+
+
 def _named(statements: list[ast.stmt], name: str) -> ast.stmt | None:
-    for node in reversed(statements):  # overloads come before the function itself
-        if isinstance(node, ast.FunctionDef | ast.ClassDef) and node.name == name:
+    for node in reversed(statements):
+        is_defined = isinstance(node, ast.FunctionDef | ast.ClassDef) and node.name == name
+        if is_defined and not _is_behind_overloads(node, statements):
             return node
         if isinstance(node, ast.AnnAssign) and ast.unparse(node.target) == name:
             return node
@@ -139,11 +147,18 @@ def _fields(found: Found | None) -> dict[str, str]:
     return types
 
 
+def _is_traced(function: Found) -> bool:
+    """Whether it works on symbols, so that its annotations are not those of the public call."""
+    return function.node.returns is not None and ast.unparse(function.node.returns) == "Symbol"
+
+
 def parameter_types(thing: object) -> dict[str, str]:
     """The type of each parameter, in order. A `**options` gives way to the keywords that it takes."""
-    if isinstance(thing, Formula):  # its function's annotations are for tracing, not for callers
+    if isinstance(thing, Formula):
         return dict.fromkeys([*inspect.signature(thing).parameters, "out", "dtype", "handle"], "")
     function = function_of(thing)
+    if function and _is_traced(function):  # a reduction
+        return dict.fromkeys(["x", "axis", "**options"], "")
     if function is None:
         fields = _fields(_definition(thing))
         taken = inspect.signature(thing).parameters if fields else ()
@@ -164,7 +179,9 @@ def parameter_types(thing: object) -> dict[str, str]:
 
 def return_type(thing: object) -> str | None:
     function = function_of(thing) if inspect.isroutine(thing) else None
-    return function and function.node.returns and _text(function.node.returns, function.module)
+    if function is None or function.node.returns is None or _is_traced(function):
+        return None
+    return _text(function.node.returns, function.module)
 
 
 def alias_value(name: str, module: str) -> str:

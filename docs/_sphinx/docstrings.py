@@ -32,7 +32,7 @@ def _as_written(piece: re.Match[str]) -> str:
 def _with_formulas(lines: list[str]) -> list[str]:
     """A docstring is plain text with code in backticks, so |x| and a *= b are no mark-up."""
     text = "".join(f"{line}\n" for line in lines)
-    if text.startswith("Alias for field number"):  # what a named tuple says of each field
+    if text.startswith(("Alias for field number", "Call self as a function")):  # Python wrote these
         text = ""
     heading = re.search(r"^\w[\w ]*\n---", text, re.MULTILINE)
     end = heading.start() if heading else len(text)
@@ -96,11 +96,13 @@ def _parameter_fields(name: str, thing: object, described: dict[str, list[str]])
     """Each parameter with the type of its annotation, and its own or its shared description."""
     types, shared = declarations.parameter_types(thing), _shared_descriptions(name)
     fields, first_with = [], {}
+    keywords = next((f"See `{each}`." for each in described if each.startswith("**")), "")
     for parameter in types | described:
         own = described.get(parameter)
         text = "\n".join(own).strip() if own else _description(parameter, shared, types)
         if text and first_with.setdefault(text, parameter) != parameter:  # one text for several
             text = f"See `{first_with[text]}`."
+        text = text or keywords or shared.get("**options", "")
         escaped = parameter.replace("*", r"\*")
         fields += f":param {escaped}: {text}".split("\n")
         if types.get(parameter):

@@ -17,18 +17,19 @@ SYSTEMS = {
 INTRODUCTION = """\
 # Migrating from other GPU layers
 
-The cydnn code for the operations of five systems, with a page for each. The tests run each piece of
+These pages give the cydnn code for each operation of five systems. The tests run each piece of
 code on the reference device and on a GPU if there is one, and compare it with a definition in NumPy.
-**The definitions are model-written from those projects' docs and sources, and were not run against the
-projects themselves.** Where a source has an evident bug, the definition is the mathematically right
-one. They are in [the table](../tests/migration/operations.tsv) that these pages are generated from.
+**The definitions were not run against the projects themselves.** They are model-written, from those
+projects' docs and sources. Where a source has an evident bug, the definition is the mathematically
+right one. They are in [the table](../tests/migration/operations.tsv) from which these pages are made.
 
 | system | part | operations | run | of those, on a GPU only | in part | need two GPUs | plumbing |
 |---|---|---|---|---|---|---|---|
 {counts}
 
-**The rows that need two GPUs have not been run:** their tests skip with fewer. Plumbing has no meaning
-in cydnn, and its row says why. A row that is met in part says "Not yet". One that says "Outside cydnn"
+**The rows that need two GPUs have not been run:** their tests skip with fewer. An operation that is
+marked as plumbing is not needed in cydnn, and its row says why. A row that covers only a part of its
+operation says "Not yet". One that says "Outside cydnn"
 leaves the work to NVIDIA's own Python packages, so its test shows only that the advice is right.
 
 ## How to read a row

@@ -14,7 +14,7 @@ from itertools import chain
 from typing import TextIO
 
 import cydnn
-from cydnn.cli import documents, extras, flags, outputs, readers, suites, workload
+from cydnn.cli import documents, extras, flags, outputs, readers, suites, variants, workload
 from cydnn.cli.readers.sizes import Sizes
 from cydnn.cli.reports import script, terminal
 from cydnn.cli.results import Result, Run
@@ -44,8 +44,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         "sources",
         nargs="*",
         metavar="SUITE | FILE",
-        help=f"{', '.join(suites.SUITES)}; or a CSV, a cuDNN log, an ONNX model, a Darknet .cfg, "
-        f"a PyTorch trace, MIOpenDriver commands or our JSON, gzipped or not; - is standard input",
+        help=f"{', '.join(suites.SUITES)}; or {', '.join(each.name for each in readers.FORMATS)}. "
+        "A file may be compressed with gzip, bzip2 or xz, and - is standard input",
     )
     add_options(parser)
 
@@ -83,7 +83,9 @@ def run(
     built_in = not (given or arguments.sources or more)
     sizes = flags.model_sizes(arguments)
     requests = [_BUILT_IN] if built_in else _requests(given, arguments.sources, sizes)
-    entries = workload.collect(chain(requests, more(screen) if more else ()), flags.sweeps(arguments))
+    sweeps = flags.sweeps(arguments)
+    recorder = variants.Recorder(sweeps, sizes)
+    entries = workload.collect(recorder.passing(chain(requests, more(screen) if more else ())), sweeps)
     if not entries:
         raise InputError(f"no problem was found in {', '.join(arguments.sources)}")
     if arguments.list:
@@ -97,7 +99,8 @@ def run(
     check = arguments.check or built_in
     options = Options(arguments.workspace_limit, arguments.deterministic, arguments.cold, check)
     with cydnn.Handle(_device(arguments.device, screen), exclude=arguments.exclude) as handle:
-        return _benchmark(arguments, Runner(handle, entries, options, not arguments.no_find), screen)
+        runner = Runner(handle, entries, options, not arguments.no_find, recorder.variants(entries))
+        return _benchmark(arguments, runner, screen)
 
 
 def _requests(given: list[Request], sources: list[str], sizes: Sizes) -> Iterator[Request]:

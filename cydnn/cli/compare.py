@@ -11,7 +11,7 @@ from typing import NamedTuple
 
 from cydnn.cli import documents, flags
 from cydnn.cli.reports import sweeps
-from cydnn.cli.results import Environment, Result, Total, shared_fields
+from cydnn.cli.results import Environment, Result, Run, Total, shared_fields
 from cydnn.cli.text import printable
 from cydnn.cli.values import InputError, field_text
 from cydnn.tuning.candidates import HOST_NOISE, duration, microseconds
@@ -88,7 +88,9 @@ class Change(NamedTuple):
 def run(arguments: argparse.Namespace) -> int:
     """Print the differences."""
     threshold = _fraction(arguments.threshold)
-    (before, old), (after, new) = _loaded(arguments.before), _loaded(arguments.after)
+    earlier, later = documents.load(arguments.before), documents.load(arguments.after)
+    before, old = _finished(earlier, arguments.before)
+    after, new = _finished(later, arguments.after)
     pairs = [(old[key], new[key]) for key in new if key in old]
     if not pairs:
         both = f"{arguments.before} and {arguments.after}"
@@ -118,7 +120,7 @@ def run(arguments: argparse.Namespace) -> int:
     _show_problems(f"Run only in {arguments.before}", [old[k] for k in old if k not in new], shared)
     _show_problems(f"Run only in {arguments.after}", [new[k] for k in new if k not in old], shared)
     if changes:
-        _show_totals(changes)
+        _show_totals(changes, later)
     print()
     tally = f"{len(slower)} slower, {len(faster)} faster, {len(steady)} within the noise"
     tally += f" ({threshold * 100:g}%, or the spreads)"
@@ -136,8 +138,7 @@ def _fraction(percentage: str) -> float:
     return value / 100
 
 
-def _loaded(path: str) -> tuple[Environment, dict[Hashable, Result]]:
-    run = documents.load(path)
+def _finished(run: Run, path: str) -> tuple[Environment, dict[Hashable, Result]]:
     if not (run.environment and (finished := run.finished())):
         raise InputError(printable(f"{path}: it has no results; --list runs nothing"))
     return run.environment, finished
@@ -170,13 +171,15 @@ def _show_problems(heading: str, results: Sequence[Result], shared: Collection[s
         _say("  - ", _label(result, shared), result.cause or "")
 
 
-def _show_totals(changes: Sequence[Change]) -> None:
+def _show_totals(changes: Sequence[Change], later: Run) -> None:
     """One set of counts serves both sums, so that only a change of speed shows."""
     _show_heading("Total", columns=True)
-    results = [change.result for change in changes]
     before = {change.result.identity(): change.old for change in changes}
-    sweep = sweeps.among(results)
-    for name, total in (sweep.totals if sweep else {"": Total(results)}).items():
+    sweep = sweeps.of(later)
+    for name, results in (sweep.results if sweep else {"": later.results}).items():
+        total = Total(result for result in results if result.identity() in before)
+        if not total.results:
+            continue
         old = sum(result.count * before[result.identity()].score for result in total.results)
         words = f"{len(total.results)} timed in both, weighted by count"
         _say(_columns(old, total.seconds), f"{name}: {words}" if name else words)

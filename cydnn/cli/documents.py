@@ -10,7 +10,18 @@ from typing import Any, Generic, NamedTuple, TypeVar
 from cydnn.cli.readers.listing import FORMAT_VERSION
 from cydnn.cli.readers.source import GiB, Source
 from cydnn.cli.readers.strict_json import json_in
-from cydnn.cli.results import OUTCOME, Ceilings, Environment, Peer, Result, Run, Use
+from cydnn.cli.results import (
+    MOST_VARIANTS,
+    OUTCOME,
+    Ceilings,
+    Environment,
+    Layer,
+    Peer,
+    Result,
+    Run,
+    Use,
+    Variants,
+)
 from cydnn.cli.text import printable
 from cydnn.cli.values import InputError, Value, shown
 from cydnn.cli.workload import MAX_PROBLEMS
@@ -32,6 +43,9 @@ def json_text(run: Run) -> str:
         if run.environment.ceilings:
             record["ceilings"] = run.environment.ceilings._asdict()
         parts.append(f'"environment": {json.dumps(record)}')
+    if run.variants:
+        layers = [layer._asdict() for layer in run.variants.layers]
+        parts.append(f'"variants": {json.dumps({"names": run.variants.names, "layers": layers})}')
     lines = ",\n".join(json.dumps(_record(result), allow_nan=False) for result in run.results)
     return f'{{{", ".join(parts)}, "problems": [\n{lines}\n]}}\n'
 
@@ -151,7 +165,8 @@ def run_from(raw: object) -> Run:
         if (first := seen.setdefault(result.identity(), index)) != index:
             raise InputError(f"problems[{index}] repeats problems[{first}]")
     if "environment" in raw:
-        return Run(results, _environment(document.child("environment")), raw)
+        variants = _variants(document.child("variants"), len(results)) if "variants" in raw else None
+        return Run(results, _environment(document.child("environment")), raw, variants)
     if any(result.was_run for result in results):
         raise InputError("it has results, and no environment")
     return Run(results, loaded=raw)
@@ -189,6 +204,24 @@ def _result(problem: _Object) -> Result:
     if rows and "peer" in rows[0].raw:
         result = replace(result, peer=_peer(rows[0].child("peer")))
     return result
+
+
+def _variants(variants: _Object, problems: int) -> Variants:
+    names = variants.get("names", _TEXTS)
+    if len(set(names)) < len(names) or not 2 <= len(names) <= MOST_VARIANTS:
+        raise InputError(f"variants.names must be 2 to {MOST_VARIANTS} different texts")
+
+    def is_row(value: object) -> bool:
+        if not isinstance(value, list) or len(value) != len(names):
+            return False
+        given = [index for index in value if index is not None]
+        return bool(given) and all(type(index) is int and 0 <= index < problems for index in given)
+
+    row = _Form[list[int | None]]("the index of a problem, or null, for each variant", is_row)
+    layers = variants.children("layers")
+    return Variants(
+        names, [Layer(x.get("calls", _WHOLE), tuple(x.get("problems", row))) for x in layers]
+    )
 
 
 def _peer(peer: _Object) -> Peer:

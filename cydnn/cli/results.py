@@ -27,6 +27,7 @@ OWN, PEER = "Program", "PyTorch"
 MEANINGS = {OWN: "the program's own choice", **RIVALS, PEER: "PyTorch's own call"}
 # The note of a candidate that is a program's own call, made again. No plan of the problem runs it.
 AS_LOGGED = "as_logged"
+MOST_VARIANTS = 256  # of a sweep
 _BRIEF_DIRECTIONS = {
     "forward": "fwd",
     "backward": "bwd",
@@ -171,6 +172,12 @@ class Result:
         uses = sorted(self.used, key=lambda use: -use.calls)
         return [(self.rows[use.candidate], use.calls) for use in uses]
 
+    def own_contests(self) -> list[tuple[Row, Contest]]:
+        """Each own choice that was timed, against the winner. The search's options may refuse it."""
+        best = self.winner.seconds if self.winner else 0
+        timed = [(row, calls) for row, calls in self.own if row.seconds and best]
+        return [(row, Contest(calls, calls * row.seconds, calls * best)) for row, calls in timed]
+
     @cached_property
     def rivals(self) -> dict[str, Row]:
         """The row of each of `RIVALS` that it has."""
@@ -189,15 +196,16 @@ class Result:
 
     def contest(self, rival: str) -> Contest:
         """One of `MEANINGS` against the winner, over the calls for which it was timed."""
-        times: list[tuple[float | None, int]] = []
-        if rival == OWN:  # even one that this search's terms refuse is what the program runs
-            times = [(row.gpu_time, calls) for row, calls in self.own]
-        elif rival == PEER and self.peer:
-            times = [(self.peer.gpu_time, self.count)]
+        if rival == OWN:
+            return Contest.total(contest for _, contest in self.own_contests())
+        time = None
+        if rival == PEER and self.peer:
+            time = self.peer.gpu_time
         elif rival in self.rivals and self.rivals[rival].ok:
-            times = [(self.rivals[rival].gpu_time, self.count)]
-        best = self.winner.seconds if self.winner else 0
-        return Contest.total(Contest(n, n * time, n * best) for time, n in times if time and best)
+            time = self.rivals[rival].gpu_time
+        if not (time and self.winner and self.winner.seconds):
+            return Contest()
+        return Contest(self.count, self.count * time, self.count * self.winner.seconds)
 
 
 def rivals_among(results: Sequence[Result]) -> list[str]:
@@ -310,6 +318,20 @@ class Environment:
         return terms + [text for name, text in words.items() if getattr(self.options, name)]
 
 
+class Layer(NamedTuple):
+    """Calls of a sweep's source, and their problem in each variant: its index, or None for none."""
+
+    calls: int
+    problems: Sequence[int | None]
+
+
+class Variants(NamedTuple):
+    """The alternatives that lists in the flags asked for."""
+
+    names: Sequence[str]
+    layers: Sequence[Layer]
+
+
 @dataclass(frozen=True)
 class Run:
     """A benchmark. One that is only a list of problems has no environment."""
@@ -317,6 +339,7 @@ class Run:
     results: list[Result]
     environment: Environment | None = None
     loaded: Mapping[str, object] = field(default_factory=dict, compare=False, repr=False)
+    variants: Variants | None = None
 
     def __getitem__(self, key: str) -> object:
         """A part of the JSON that it was loaded from, which is what 0.1.0's `load` gave."""

@@ -11,7 +11,7 @@ import cydnn
 from cydnn.cli import documents, flags, own_choices
 from cydnn.cli.info import cuda_text
 from cydnn.cli.kinds import KINDS
-from cydnn.cli.results import Ceilings, Environment, Result, Run
+from cydnn.cli.results import Ceilings, Environment, Result, Run, Variants
 from cydnn.cli.values import InputError
 from cydnn.cli.workload import Entry
 from cydnn.runtime import copies, devices, driver, libraries
@@ -31,7 +31,12 @@ class Runner:
     """Runs `entries` on a handle. Its `run` is whole at every moment."""
 
     def __init__(
-        self, handle: cydnn.Handle, entries: list[Entry], options: Options, find: bool
+        self,
+        handle: cydnn.Handle,
+        entries: list[Entry],
+        options: Options,
+        find: bool,
+        variants: Variants | None = None,
     ) -> None:
         self.handle, self.entries, self.options, self.find = handle, entries, options, find
         on_gpu = handle.device != "cpu"
@@ -46,7 +51,7 @@ class Runner:
             options=options,
         )
         self.results = [Result.of(entry) for entry in entries]
-        self.run = Run(self.results, self.environment)
+        self.run = Run(self.results, self.environment, variants=variants)
 
     def resume(self, path: str) -> None:
         """Take over the results of an earlier run of the same problems."""

@@ -52,7 +52,8 @@ class Request(NamedTuple):
 
     `fields` are those of its kind. What the source does not say is left out. `place`, such as
     "line 7", goes in front of an error. `keeps_batch` marks a layer of a whole model, whose reader has
-    already applied --batch to the model's input.
+    already applied --batch to the model's input. If the model is read at several sizes, `size` names
+    this one.
     """
 
     kind: str
@@ -63,6 +64,13 @@ class Request(NamedTuple):
     from_flags: bool = False
     keeps_batch: bool = False
     chosen: Chosen | None = None
+    size: str = ""
+
+    @property
+    def key(self) -> str:
+        """What is equal for requests that the flags turn into the same problems."""
+        choice = type(self.chosen.choice).__name__ if self.chosen else ""
+        return repr((self.kind, self.fields, self.from_flags, self.keeps_batch, choice))
 
 
 @dataclass
@@ -86,12 +94,11 @@ def collect(requests: Iterable[Request], sweeps: Sweeps) -> list[Entry]:
     entries: dict[Problem, Entry] = {}
     made: dict[str, list[Problem]] = {}  # a long file repeats a few requests many times
     for request in requests:
-        key = repr((request.kind, request.fields, request.from_flags, request.keeps_batch))
-        key += type(request.chosen and request.chosen.choice).__name__
+        key = request.key
         if key not in made:
             if len(made) >= MAX_PROBLEMS:
                 made.clear()
-            made[key] = _problems(request, sweeps)
+            made[key] = problems_of(request, sweeps)
         for problem in made[key]:
             entry = entries.setdefault(problem, Entry(request.kind, problem))
             entry.count += request.times
@@ -117,7 +124,8 @@ def _chosen_for(problem: Problem, request: Request, chosen: Chosen, sweeps: Swee
     return replace(chosen, caveat="the flags have changed the problem that the program ran")
 
 
-def _problems(request: Request, sweeps: Sweeps) -> list[Problem]:
+def problems_of(request: Request, sweeps: Sweeps) -> list[Problem]:
+    """The different problems that the flags make of a request."""
     try:
         problems = [KINDS[request.kind].make(**fields) for fields in _variants(request, sweeps)]
     except Error as error:

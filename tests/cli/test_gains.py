@@ -40,7 +40,7 @@ def test_each_problem_has_its_own_choices_beside_the_winner():
     assert "Program 9.27x engine 3 10 calls engine 2 1 call" in page
     screen = reports(profile())[0]
     assert "In 10 calls the program ran engine 3: number 3, at 10.00x" in screen
-    assert "In 2 calls the program ran FFT, which was refused" in screen
+    assert "In 2 calls the program ran FFT, which was not timed" in screen
     assert "6.00 total" in screen
 
 
@@ -60,9 +60,27 @@ def test_the_leaders_are_few_and_the_largest_first():
 def test_a_choice_that_the_terms_refuse_may_be_faster_than_the_winner():
     own = candidate(8, 2, used=1, refusal="it is not deterministic")
     screen, page, rows = reports(document(problem(1, candidate(10), own)))
-    assert "would lose 2.0 µs of GPU time, or 25.0%" in screen
-    assert "to gain -2.0 µs" in page
-    assert rows[1]["gain_us"] == "-2"
+    assert "would save no GPU time" in screen
+    assert "In 1 call the winners take 2.0 µs more GPU time, and won by the search's options" in screen
+    assert "engine 2, which is not allowed to win, at 0.80x" in screen
+    assert "to gain 0.0 µs" in page
+    assert rows[1]["gain_us"] == "0"
+
+
+def test_a_choice_that_lost_only_by_its_host_time_is_kept_and_cancels_no_gain():
+    content = document(
+        problem(1, candidate(10), legacy(4, 70, used=5), count=5),
+        problem(2, candidate(20, used=2), candidate(30, 2, used=1), count=3),
+    )
+    screen, page, rows = reports(content)
+    for text in screen, page:
+        assert "would save 10.0 µs of GPU time, or 11.1%" in text
+        assert "own choices take 90.0 µs, and the winners 110.0 µs" in text
+        assert "In 5 calls the winners take 30.0 µs more GPU time, and won by host time" in text
+        assert "1 30.0 20.0 10.0 100%" in text
+    assert "ran FFT; no gain by engine 1" in screen
+    assert "to gain 10.0 µs 11.1%" in page
+    assert sum(float(row["gain_us"] or 0) for row in rows) == 10
 
 
 def test_host_time_is_told_apart_from_the_gain():
@@ -74,6 +92,7 @@ def test_host_time_is_told_apart_from_the_gain():
 def test_with_no_timed_choice_there_is_no_figure():
     for text in reports(document(problem(1, candidate(), refused() | {"used": 1})))[:2]:
         assert "gain is not known" in text and "would save" not in text
+        assert "The cause in 1 call: it is not supported." in text and "not timed" in text
 
 
 def test_a_plain_benchmark_says_nothing_of_a_program():

@@ -22,9 +22,20 @@ class Sizes(NamedTuple):
     batches: Sequence[int] = ()
     axes: Mapping[str, Sequence[int]] = MappingProxyType({})
 
+    @property
+    def number(self) -> int:
+        """How many combinations there are."""
+        return math.prod(map(len, self.axes.values())) * max(len(self.batches), 1)
+
+    def name_of(self, batch: int | None, axes: Mapping[str, int]) -> str:
+        """What tells one of the combinations from the others, as in "batch=8 tokens=128"."""
+        words = [f"batch={batch}"] if len(self.batches) > 1 else []
+        words += [f"{name or 'size'}={size}" for name, size in axes.items() if len(self.axes[name]) > 1]
+        return " ".join(words)
+
     def combinations(self) -> Iterator[tuple[int | None, dict[str, int]]]:
         """Each batch, or None if none is asked for, with each choice of the axes' sizes."""
-        if math.prod(map(len, self.axes.values())) * max(len(self.batches), 1) > MAX_COMBINATIONS:
+        if self.number > MAX_COMBINATIONS:
             raise InputError(f"--batch and --size make more than {MAX_COMBINATIONS} sizes of one model")
         batches: Sequence[int | None] = self.batches or [None]
         for batch, sizes in product(batches, product(*self.axes.values())):

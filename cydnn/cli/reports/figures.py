@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Collection, Hashable, Iterable, Sequence
+from collections.abc import Callable, Collection, Hashable, Iterable, Sequence
 
 from cydnn.cli.reports.charts import Axis, Plot, Point, bar, legend, swatch
 from cydnn.cli.reports.markup import Content, Markup, tag
@@ -13,6 +13,8 @@ from cydnn.tuning.tables import Row, speed
 
 _COLOURS = 6
 _LEADING_LAYERS = 20
+# The fields in which the forward and the backward pass of one layer differ.
+_OF_A_PASS = "direction", "statistics"
 
 
 def rate(per_second: float, unit: str) -> str:
@@ -46,38 +48,34 @@ def _layer_names(layers: Sequence[Result], shared: Collection[str]) -> list[str]
     names = []
     for layer in layers:
         without = dict(alike[layer.name]) if layer.name else shared
-        names.append(f"{layer.name} {layer.label(['direction', *without])}".strip())
+        names.append(f"{layer.name} {layer.label([*_OF_A_PASS, *without])}".strip())
     return names
 
 
-def time_by_layer(results: Sequence[Result], total: Total) -> Content:
+def time_by_layer(results: Sequence[Result], total: Total, address: Callable[[Result], str]) -> Content:
     """A bar for each layer in a total, longest first, with its directions stacked. None if none ran."""
-    groups: dict[Hashable, list[int]] = {}
-    members = {result.identity() for result in total.results}
-    for index, result in enumerate(results):
-        if result.seconds and result.identity() in members:
-            groups.setdefault(result.identity(without=["direction"]), []).append(index)
+    groups: dict[Hashable, list[Result]] = {}
+    for result in total.results:
+        if result.seconds:
+            groups.setdefault(result.identity(without=_OF_A_PASS), []).append(result)
     if not groups:
         return None
 
-    def time_of(layer: list[int]) -> float:
-        return sum(results[index].seconds for index in layer)
+    def time_of(layer: list[Result]) -> float:
+        return sum(result.seconds for result in layer)
 
     layers = sorted(groups.values(), key=time_of, reverse=True)
     times = list(map(time_of, layers))
     colours, rows = _colours(results, "direction"), []
-    names = _layer_names([results[layer[0]] for layer in layers], shared_fields(total.results))
+    names = _layer_names([layer[0] for layer in layers], shared_fields(total.results))
     for name, layer, time in zip(names, layers, times, strict=True):
         stack = []
-        for index in layer:
-            result = results[index]
+        for result in layer:
             tip = f"{result.title}: {duration(result.seconds)}, count {result.count:,}"
             colour = colours[_setting(result, "direction")]
-            stack.append((result.seconds / times[0], colour, tip, f"#{anchor(index)}"))
-        label, share = (
-            tag("a", name, href=f"#{anchor(layer[0])}"),
-            tag("i", f"{time / total.seconds:.1%}"),
-        )
+            stack.append((result.seconds / times[0], colour, tip, address(result)))
+        label = tag("a", name, href=address(layer[0]))
+        share = tag("i", f"{time / total.seconds:.1%}")
         rows.append(tag("li", label, bar(stack), tag("b", duration(time)), share))
     leading, rest = rows[:_LEADING_LAYERS], rows[_LEADING_LAYERS:]
     more = f"{len(rest):,} more, {sum(times[_LEADING_LAYERS:]) / total.seconds:.1%} of the time"

@@ -88,8 +88,8 @@ class _Report:
         self.results, self.environment = run.results, run.environment
         self.shared = shared_fields(run.results) if len(run.results) > 1 else {}
         self.rivals = compared_among(run.results)
-        self.sweep = sweeps.among(run.results)
-        self.gains = gains.among(list(run.finished().values()))
+        self.sweep = sweeps.of(run)
+        self.gains = gains.among(list(run.finished().values()), self.sweep)
         self.whole = Total(run.results)
         # The alternatives of a sweep are never added up.
         self.totals = self.sweep.totals if self.sweep else {"": self.whole}
@@ -127,11 +127,9 @@ class _Report:
         on_gpu = not (self.environment and self.environment.reference_device)
         items: dict[str, Content] = {}
         if self.gains and self.gains.contest.rival:
-            own = self.gains.contest
-            basis = (
-                f"{own.gain / own.rival:.1%} of the {duration(own.rival)} of the program's own choices"
-            )
-            items["GPU time to gain"] = gains.signed(own.gain), tag("small", basis)
+            gain, own = self.gains.seconds, self.gains.contest.rival
+            basis = f"{gain / own:.1%} of the {duration(own)} of the program's own choices"
+            items["GPU time to gain"] = duration(gain), tag("small", basis)
         for name, total in self.totals.items():
             if total.seconds:
                 title = name or ("Winners' total time" if on_gpu else "Total NumPy time")
@@ -190,7 +188,8 @@ class _Report:
         if len(self.sweep.rows if self.sweep else self.results) < 2:
             return None
         charts = {
-            name: figures.time_by_layer(self.results, total) for name, total in self.totals.items()
+            name: figures.time_by_layer(self.results, total, self.address)
+            for name, total in self.totals.items()
         }
         return [(name and tag("h3", name), chart) for name, chart in charts.items() if chart]
 
@@ -198,17 +197,17 @@ class _Report:
         measures, ways = self.whole.headings, "<winner, and what ran" if self.gains else "<winner"
         table = Table(["#", "<problem", "count", *measures, "share", "workspace", *self.rivals, ways])
         # A problem that is in several of a sweep's totals has its share of the first.
-        wholes: dict[Hashable, float] = {}
-        for total in reversed(self.totals.values()):
-            wholes |= {result.identity(): total.seconds for result in total.results}
+        shares: dict[Hashable, str] = {}
+        for total in self.totals.values():
+            for result in total.results:
+                if result.seconds:
+                    shares.setdefault(result.identity(), f"{result.seconds / total.seconds:.1%}")
         rows = []
         for number, result in enumerate(self.results, 1):
             cells: list[Content] = [str(number), self.link(result, self.shared), f"{result.count:,}"]
             if result.winner:
                 cells += Total.of_one_call(result).measures(measures)
-                cells.append(
-                    f"{result.seconds / wholes[result.identity()]:.1%}" if result.seconds else "-"
-                )
+                cells.append(shares.get(result.identity(), "-"))
                 cells.append(byte_size(result.winner.workspace_size))
                 cells += [problem.standing(result, rival) for rival in self.rivals]
                 ran = [tag("small", problem.brief_way(row, "ran ")) for row, _ in result.own]

@@ -29,7 +29,7 @@ def standing(result: Result, rival: str) -> Content:
     row = result.own[0][0] if rival == OWN and len(result.used) == 1 else result.rivals.get(rival)
     slowdown = result.contest(rival).slowdown
     if row and not (row.ok or slowdown):
-        return "refused"
+        return "not timed" if rival == OWN else "refused"
     rank = f"#{row.rank}" if row and row.ok and not result.saved else None
     return ratio(slowdown), tag("small", rank, class_="rank")
 

@@ -67,6 +67,7 @@ def _outcomes(result: Result) -> Iterator[Fields]:
         yield {"status": "failed" if result.cause else "not run", "reason": result.cause}
         return
     used = {row.rank: calls for row, calls in result.own}
+    gains = {row.rank: max(contest.gain, 0) for row, contest in result.own_contests()}
     for row in result.rows:
         cells: Fields = {"status": "ok" if row.ok else "refused", "reason": row.refusal}
         for title in COLUMNS if row.ok else _OF_THE_REFUSED:
@@ -77,10 +78,8 @@ def _outcomes(result: Result) -> Iterator[Fields]:
             cells["rank_time_us"] = in_microseconds(row.score)
         if row is result.winner:
             cells["kernel_names"] = " | ".join(result.kernels)
-        if calls := used.get(row.rank):
-            cells["used_calls"] = calls
-            if row.seconds:
-                cells["gain_us"] = in_microseconds(calls * (row.seconds - result.winner.seconds))
+        cells["used_calls"] = used.get(row.rank)
+        cells["gain_us"] = in_microseconds(gains.get(row.rank))
         if row.heuristic_rank is not None:
             cells["heuristic_rank"] = row.heuristic_rank + 1
         if FIND in result.rivals:

@@ -1,16 +1,18 @@
-"""Finds the results that are the same problems in several types, formats or math types.
+"""The results that are the same layers in several sizes, types, formats or math types.
 
-Those are alternatives, so each has its own total. The results alone tell a sweep, however it was asked
-for: every problem occurs equally often in each variant. A model of mixed types does not.
+Those are alternatives, so each has its own total. A run knows those that its flags asked for. A file
+may list them too: every problem then occurs equally often in each variant. A model of mixed types
+does not.
 """
 
 from __future__ import annotations
 
 from collections.abc import Collection, Hashable, Sequence
+from dataclasses import replace
 from itertools import product
 
 from cydnn.cli.kinds import KINDS
-from cydnn.cli.results import Result, Total, shared_fields
+from cydnn.cli.results import MOST_VARIANTS, Result, Run, Total, Variants, shared_fields
 from cydnn.cli.values import Value
 from cydnn.runtime.errors import Error
 from cydnn.tuning.candidates import microseconds
@@ -21,20 +23,21 @@ _FOLLOWERS = {
     "format": ("filter_format",),
     "math_type": (),
 }
-_MOST_VARIANTS = 256
 
 
 class Sweep:
-    """`rows` has each problem's result in each variant, and `totals` each variant's, by its name.
+    """`rows` has each layer's result in each variant. `results` and `totals` are by the variant's name.
 
     A problem that a variant's setting does not touch, as a format does not a GEMM, is in each total.
     """
 
-    def __init__(self, columns: dict[str, list[Result]], fields: Collection[str]) -> None:
+    def __init__(self, columns: dict[str, list[Result]]) -> None:
         self.rows = list(zip(*columns.values(), strict=True))
-        self.totals = {name: Total(column) for name, column in columns.items()}
+        self.results = {name: _merged(column) for name, column in columns.items()}
+        self.totals = {name: Total(results) for name, results in self.results.items()}
         shared = shared_fields([result for row in self.rows for result in row])
-        self.unsaid = {*fields, *shared}  # in a row's label
+        swept = [name for name in _FOLLOWERS if _is_swept(name, self.rows)]
+        self.unsaid = {*swept, *shared}  # in a row's label, which is that of its first variant
 
     def footing(self) -> dict[str, list[str]]:
         """The last rows of its table, by their titles."""
@@ -43,7 +46,8 @@ class Sweep:
         common = [row for row in self.rows if all(result.winner for result in row)]
         title = "over the first"
         if len(common) < len(self.rows):
-            rows["problems not in it"] = [f"{len(self.rows) - len(x.results):,}" for x in totals]
+            columns = zip(*self.rows, strict=True)
+            rows["problems not in it"] = [f"{sum(not x.winner for x in each):,}" for each in columns]
             title += f", in the {len(common):,} that all ran"
         times = [Total(column).seconds for column in zip(*common, strict=True)]
         if times and times[0]:
@@ -51,15 +55,41 @@ class Sweep:
         return rows
 
 
+def of(run: Run) -> Sweep | None:
+    """The sweep that a run is, if it is one."""
+    return _asked_for(run.results, run.variants) if run.variants else among(run.results)
+
+
+def _asked_for(results: Sequence[Result], variants: Variants) -> Sweep:
+    columns: dict[str, list[Result]] = {name: [] for name in variants.names}
+    for calls, problems in variants.layers:
+        first = next(results[index] for index in problems if index is not None)
+        absent = Result(first.kind, first.fields, first.name, calls)
+        for column, index in zip(columns.values(), problems, strict=True):
+            column.append(absent if index is None else replace(results[index], count=calls))
+    return Sweep(columns)
+
+
+def _merged(column: Sequence[Result]) -> list[Result]:
+    """The problems that were run, each once. Layers that differ in one variant may not in another."""
+    merged: dict[Hashable, Result] = {}
+    for result in column:
+        if result.was_run:
+            earlier = merged.get(result.identity())
+            count = result.count + (earlier.count if earlier else 0)
+            merged[result.identity()] = replace(result, count=count)
+    return list(merged.values())
+
+
 def among(results: Sequence[Result]) -> Sweep | None:
-    """The sweep that these results are, if they are one. What a program ran is no alternative."""
+    """The sweep that the results themselves show. What a program ran is no alternative."""
     if all(result.used for result in results):
         return None
     everything = _alike(results, _FOLLOWERS)
     swept = [name for name in _FOLLOWERS if _is_swept(name, everything)]
     groups, columns = _alike(results, swept), {}
     settings = [_settings(results, name) for name in swept]
-    if not swept or any(len(values) ** len(swept) > _MOST_VARIANTS for values in settings):
+    if not swept or any(len(values) ** len(swept) > MOST_VARIANTS for values in settings):
         return None
     for variant in product(*settings):
         wanted = dict(zip(swept, variant, strict=True))
@@ -71,7 +101,7 @@ def among(results: Sequence[Result]) -> Sweep | None:
     covered = {result.identity() for column in flat.values() for result in column}
     if len(flat) < 2 or len(counts) > 1 or len(covered) < len(results):
         return None
-    return Sweep(flat, swept)
+    return Sweep(flat)
 
 
 def _alike(results: Sequence[Result], names: Collection[str]) -> list[list[Result]]:

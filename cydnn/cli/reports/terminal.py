@@ -61,8 +61,8 @@ def report(run: Run, detailed: bool, top: int | None) -> str:
     assert environment
     conditions = [environment.gpu, f"cuDNN {environment.cudnn}", *environment.terms]
     parts = [_wrapped(f"Measured on {', '.join(conditions)}")]
-    sweep = sweeps.among(run.results)
-    if profile := gains.among(done):
+    sweep = sweeps.of(run)
+    if profile := gains.among(done, sweep):
         parts.append("\n".join(_gains(profile)))
     parts += ["\n".join(_details(result, top)) for result in done if detailed or result.cause]
     if len(run.results) > 1 and done:
@@ -83,7 +83,10 @@ def _change(result: Result) -> str:
         return ""
     if [row for row, _ in result.own] == [result.winner]:
         return printable(f"ran the winner, {own}")
-    return printable(f"ran {own} -> {result.winner.choice._brief()}")
+    winner = result.winner.choice._brief()
+    if result.own_contests() and not gains.worth_changing(result).calls:
+        return printable(f"ran {own}; no gain by {winner}")
+    return printable(f"ran {own} -> {winner}")
 
 
 def _gains(profile: gains.Gains) -> Iterator[str]:
@@ -140,12 +143,7 @@ def _ranking(result: Result, top: int | None) -> Iterator[str]:
     # These are not wrapped, so that they can be sought in a profiler's output.
     yield from (f"  Kernel: {printable(name)}" for name in result.kernels)
     for row, calls in result.own:
-        verdict = (
-            _verdict(row, winner)
-            if row is winner or not row.ok
-            else f"{row._label}: {_verdict(row, winner)}"
-        )
-        yield _wrapped(f"In {counted(calls, 'call')} the program ran {verdict}", "  ")
+        yield _wrapped(f"In {counted(calls, 'call')} the program ran {_own_verdict(row, winner)}", "  ")
     for rival, row in rivals.items():
         yield _wrapped(f"{_CHOSE[rival]} {_verdict(row, winner)}", "  ")
     if result.peer:
@@ -176,6 +174,17 @@ def _verdict(row: Row, winner: Row) -> str:
         if row._is_host_bound or winner._is_host_bound:
             verdict += f", and {row.score / winner.score:.2f}x with host time"
     return verdict
+
+
+def _own_verdict(row: Row, winner: Row) -> str:
+    if row is winner:
+        return "the winner"
+    if row.ok:
+        return f"{row._label}: {_verdict(row, winner)}"
+    if row.seconds and winner.seconds:
+        slowdown = row.seconds / winner.seconds
+        return f"{row._label}, which is not allowed to win, at {slowdown:.2f}x the winner's GPU time"
+    return f"{row._label}, which was not timed"
 
 
 def _peer_verdict(peer: Peer, slowdown: float | None) -> str:

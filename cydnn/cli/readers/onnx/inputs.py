@@ -24,6 +24,7 @@ class Sized(NamedTuple):
     graph: Graph
     still_open: list[Axis]
     growth: Fraction
+    name: str
 
     def advice(self) -> str:
         """What to give for the axes that are still open."""
@@ -68,7 +69,8 @@ def sized(model: Model, sizes: Sizes, warn: Warn) -> Iterator[Sized]:
         for axis in open_axes:
             if axis not in chosen and (size := _given(axis, by_name)) is not None:
                 chosen[axis] = size
-        yield Sized(model.graph(chosen), [axis for axis in open_axes if axis not in chosen], growth)
+        still_open = [axis for axis in open_axes if axis not in chosen]
+        yield Sized(model.graph(chosen), still_open, growth, sizes.name_of(batch, given))
 
 
 def _names_in(axis: Axis) -> list[str]:

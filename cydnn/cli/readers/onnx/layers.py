@@ -59,7 +59,8 @@ def requests(model: Sized, warn: Warn) -> Iterator[Request]:
         known += bool(layers)
         growth = model.growth if any(map(graph.is_data, node.proto.input)) else Fraction(1)
         for layer in layers:
-            yield Request(layer.kind, _grown(layer, growth), node.name, place, keeps_batch=True)
+            fields = _grown(layer, growth)
+            yield Request(layer.kind, fields, node.name, place, keeps_batch=True, size=model.name)
     left_out.tell(omitted, "node", warn)
     if unknown:
         cause_text = "they depend on data, or on an operator that ONNX does not define"

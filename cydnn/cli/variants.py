@@ -58,8 +58,7 @@ class Recorder:
         counts: Counter[tuple[int | None, ...]] = Counter()
         for cells in found.values():
             counts.update(_side_by_side(cells))
-        is_read_once = not any(request.size for request in self._requests.values())
-        if is_read_once and all(len(set(problems)) == 1 for problems in counts):
+        if all(len(set(problems)) == 1 for problems in counts):
             return None
         layers = [Layer(times, problems) for problems, times in counts.items()]
         return Variants([variant.name for variant in self._variants], layers)

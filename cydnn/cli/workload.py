@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections import Counter
+from collections import Counter, defaultdict
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from itertools import product
@@ -90,9 +90,13 @@ class Entry:
 
 
 def collect(requests: Iterable[Request], sweeps: Sweeps) -> list[Entry]:
-    """The different problems, in the order of their first request. Equal ones merge and are counted."""
+    """The different problems, in the order of their first request. Equal ones merge and are counted.
+
+    A model's sizes are alternatives, so a problem that occurs at several has the largest count.
+    """
     entries: dict[Problem, Entry] = {}
     made: dict[str, list[Problem]] = {}  # a long file repeats a few requests many times
+    by_size: dict[Problem, Counter[str]] = defaultdict(Counter)
     for request in requests:
         key = request.key
         if key not in made:
@@ -101,7 +105,10 @@ def collect(requests: Iterable[Request], sweeps: Sweeps) -> list[Entry]:
             made[key] = problems_of(request, sweeps)
         for problem in made[key]:
             entry = entries.setdefault(problem, Entry(request.kind, problem))
-            entry.count += request.times
+            if request.size:
+                by_size[problem][request.size] += request.times
+            else:
+                entry.count += request.times
             entry.name = entry.name or request.name
             if request.chosen:
                 entry.chosen[_chosen_for(problem, request, request.chosen, sweeps)] += request.times
@@ -109,6 +116,8 @@ def collect(requests: Iterable[Request], sweeps: Sweeps) -> list[Entry]:
             raise InputError(
                 f"there are more than {MAX_PROBLEMS:,} different problems; split the input"
             )
+    for problem, counts in by_size.items():
+        entries[problem].count += max(counts.values())
     return list(entries.values())
 
 

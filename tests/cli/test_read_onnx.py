@@ -264,3 +264,8 @@ def test_a_model_with_other_numbers_gives_problems_or_an_input_error(content, da
     for _ in range(2):
         changed[data.draw(st.integers(3, len(content) - 1))] = data.draw(st.integers(0, 255))
     assert_read_or_refused(bytes(changed))
+
+
+def test_a_layer_that_a_list_of_sizes_leaves_alone_counts_once():
+    content = single("Conv", [1, 3, 8, 8], (4, 3, 3, 3))
+    assert listed(content, size=["side=8,16"]).pick("count") == [1]

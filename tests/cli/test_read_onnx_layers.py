@@ -258,25 +258,26 @@ def test_arithmetic_is_a_norm_only_where_it_is_one():
         assert (found.pick("kind"), len(found.warnings)) == (["gemm"], warnings_count)
 
 
-def quantised(kind, x, w, source="d"):
+def quantised(kind, x, w, source="d", order=list):
     nodes = [
         node("QuantizeLinear", ["x", "s", "z"], ["q"]),
         node("DequantizeLinear", ["q", "s", "z"], ["d"]),
         node("DequantizeLinear", ["w", "s", "z"], ["weights"]),
         node(kind, [source, "weights"], ["y"]),
     ]
-    return model(nodes, {"x": x}, s=np.float32(0.1), z=np.int8(0), w=np.ones(w, "int8"))
+    return model(list(order(nodes)), {"x": x}, s=np.float32(0.1), z=np.int8(0), w=np.ones(w, "int8"))
 
 
 @pytest.mark.parametrize(
     ("content", "dtype", "warning"),
     [
         (quantised("Conv", [1, 16, 8, 8], (16, 16, 3, 3)), "int8", ""),
+        (quantised("Conv", [1, 16, 8, 8], (16, 16, 3, 3), order=reversed), "int8", ""),
         (quantised("MatMul", [5, 16], (16, 8)), "int8", ""),
         (quantised("Conv", [1, 3, 8, 8], (16, 3, 3, 3)), "float16", "cuDNN lacks in int8"),
         (quantised("MatMul", [5, 16], (16, 8), source="x"), "float32", "not both int8"),
     ],
-    ids=["convolution", "product", "three channels", "weights only"],
+    ids=["convolution", "unsorted", "product", "three channels", "weights only"],
 )
 def test_a_quantised_layer_is_int8_or_has_a_warning(content, dtype, warning):
     found = listed(content)

@@ -6,6 +6,7 @@ import math
 import re
 from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
+from graphlib import CycleError, TopologicalSorter
 from itertools import chain
 from typing import Any, NamedTuple, TypeAlias
 
@@ -57,6 +58,7 @@ class Model:
         except Exception as error:  # protobuf's parsers differ in what they raise
             raise InputError(f"the ONNX model is damaged or cut off: {error}") from None
         _drop_weights(model.graph)
+        _sort_nodes(model.graph)
         with _inference():
             self._model = inliner.inline_local_functions(model) if model.functions else model
         graph = self._model.graph
@@ -260,6 +262,21 @@ def _standard_twin(node: onnx.NodeProto, operator: str, places: Sequence[int]) -
     twin = onnx.helper.make_node(operator, inputs, node.output[:1])
     twin.attribute.extend(a for a in node.attribute if not a.name.startswith("activation"))
     return twin
+
+
+def _sort_nodes(graph: onnx.GraphProto) -> None:
+    """Put each node after those that it reads. Tools that edit a graph often just append theirs."""
+    makers = {name: index for index, node in enumerate(graph.node) for name in node.output if name}
+    needs = {
+        index: [makers[name] for name in node.input if name in makers]
+        for index, node in enumerate(graph.node)
+    }
+    if all(maker < index for index, needed in needs.items() for maker in needed):
+        return
+    with suppress(CycleError):
+        nodes = [graph.node[index] for index in TopologicalSorter(needs).static_order()]
+        del graph.node[:]
+        graph.node.extend(nodes)
 
 
 def _drop_weights(graph: onnx.GraphProto) -> None:

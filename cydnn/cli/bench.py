@@ -83,6 +83,10 @@ def run(
     built_in = not (given or arguments.sources or more)
     sizes = flags.model_sizes(arguments)
     requests = [_BUILT_IN] if built_in else _requests(given, arguments.sources, sizes)
+    if not arguments.list:  # before any source is read, since that may be a program's whole run
+        extras.check_peer(arguments.peer)
+        if arguments.cache is not None:
+            cydnn.use_cache(arguments.cache)
     sweeps = flags.sweeps(arguments)
     recorder = variants.Recorder(sweeps, sizes)
     entries = workload.collect(recorder.passing(chain(requests, more(screen) if more else ())), sweeps)
@@ -93,9 +97,6 @@ def run(
             print(terminal.listing(entries))
         return outputs.write(arguments, Run([Result.of(entry) for entry in entries]))
 
-    extras.check_peer(arguments.peer)
-    if arguments.cache is not None:
-        cydnn.use_cache(arguments.cache)
     check = arguments.check or built_in
     options = Options(arguments.workspace_limit, arguments.deterministic, arguments.cold, check)
     with cydnn.Handle(_device(arguments.device, screen), exclude=arguments.exclude) as handle:

@@ -175,3 +175,14 @@ def test_a_signal_ends_every_process_and_ctrl_c_still_reports(number):
         output, said = process.communicate(timeout=50)
     assert process.returncode == 128 + number and len(pids) == 2 and not any(map(is_alive, pids))
     assert ("was interrupted" in said, "Winner" in output) == (number == signal.SIGINT,) * 2
+
+
+@pytest.mark.parametrize("flag", ["--peer", "--cache"])
+def test_a_missing_peer_or_a_bad_cache_is_found_before_the_program_runs(flag, tmp_path, monkeypatch):
+    monkeypatch.setitem(sys.modules, "cydnn.torch._internal", None)
+    cache, mark = tmp_path / "cache.json", tmp_path / "ran"
+    cache.write_text("no searches")
+    value = "torch" if flag == "--peer" else str(cache)
+    program_words = command("call(); open(sys.argv[1], 'w').close()", str(mark))
+    assert main(["profile", "--device", "cpu", flag, value, "--", *program_words]) != 0
+    assert not mark.exists()

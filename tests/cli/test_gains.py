@@ -95,6 +95,11 @@ def test_with_no_timed_choice_there_is_no_figure():
         assert "The cause in 1 call: it is not supported." in text and "not timed" in text
 
 
+def test_a_choice_with_no_time_is_not_said_to_be_beaten():
+    screen = reports(document(problem(1, candidate(), refused() | {"used": 1}), problem(2)))[0]
+    assert "ran FFT, not timed; engine 1 wins" in screen
+
+
 def test_a_plain_benchmark_says_nothing_of_a_program():
     screen, page, rows = reports(varied())
     assert "program" not in (screen + page).lower()

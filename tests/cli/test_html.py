@@ -105,6 +105,15 @@ def test_a_layers_directions_share_a_bar_and_namesakes_are_told_apart():
     assert [position(r, "x", "width") for r in other.iter("rect")] == [[0, 50]]
 
 
+def test_a_forward_pass_that_writes_statistics_shares_a_bar_with_its_backward_pass():
+    content = document(
+        problem(1, candidate(10), kind="attention", statistics=True),
+        problem(1, candidate(30), kind="attention", direction="backward"),
+    )
+    (layer,) = part(parsed(content), "time-by-layer").find("ol")
+    assert [position(r, "x", "width") for r in layer.iter("rect")] == [[0, 25], [25, 75]]
+
+
 def test_a_winner_at_both_ceilings_sits_on_the_corner_of_the_roof():
     content = document(problem(1, candidate(1), flops=700_000_000, bytes=3_000_000))
     plot = part(parsed(content), "roofline").find(".//svg")

@@ -84,7 +84,9 @@ def _change(result: Result) -> str:
     if [row for row, _ in result.own] == [result.winner]:
         return printable(f"ran the winner, {own}")
     winner = result.winner.choice._brief()
-    if result.own_contests() and not gains.worth_changing(result).calls:
+    if not result.own_contests():
+        return printable(f"ran {own}, not timed; {winner} wins")
+    if not gains.worth_changing(result).calls:
         return printable(f"ran {own}; no gain by {winner}")
     return printable(f"ran {own} -> {winner}")
 

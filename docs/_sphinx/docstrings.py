@@ -101,7 +101,7 @@ def _parameter_fields(name: str, thing: object, described: dict[str, list[str]])
         own = described.get(parameter)
         text = "\n".join(own).strip() if own else _description(parameter, shared, types)
         if text and first_with.setdefault(text, parameter) != parameter:  # one text for several
-            text = f"See `{first_with[text]}`."
+            text = f"Described with `{first_with[text]}`."
         text = text or keywords or shared.get("**options", "")
         escaped = parameter.replace("*", r"\*")
         fields += f":param {escaped}: {text}".split("\n")

@@ -49,17 +49,16 @@ def test_a_sequence_is_that_of_the_library_called_directly(device, library, kind
     dll.curandCreateGeneratorHost(ctypes.byref(generator), kind)
     dll.curandSetPseudoRandomGeneratorSeed(generator, ctypes.c_ulonglong(-3))
     dll.curandGenerate(generator, expected, ctypes.c_size_t(1001))
-    at_offset = ctypes.c_uint32()  # older versions count Philox's offset in another way
-    dll.curandSetGeneratorOffset(generator, ctypes.c_ulonglong(1000))
-    dll.curandGenerate(generator, ctypes.byref(at_offset), ctypes.c_size_t(1))
     dll.curandDestroyGenerator(generator)
     ours, memory = seeded(kind, -3), cudaMalloc(4 * 1001, "uint32")
     curandSetStream(ours, cudaStreamCreateWithFlags(cudaStreamNonBlocking))
     curandGenerate(ours, memory, 1001)
     assert_array_equal(memory.to_host(), expected)
+    if (device, kind) == ("cpu", CURAND_RNG_PSEUDO_PHILOX4_32_10) and curandGetVersion() < 10400:
+        return  # the host's Philox of CUDA 12.1 writes nothing after an offset
     curandSetGeneratorOffset(ours, 1000)
     curandGenerate(ours, memory, 1)
-    assert memory.to_host()[0] == at_offset.value
+    assert memory.to_host()[0] == expected[1000]
 
 
 def test_sobol_points_are_scipys(device):

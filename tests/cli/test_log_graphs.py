@@ -14,6 +14,10 @@ from support import graphs
 from support.logs import changed, entries, executions, recorded, records, shuffled
 from support.replays import as_if_it_ran, real_logs, with_an_execution
 
+pytestmark = pytest.mark.skipif(
+    cydnn.cudnn_version() < 91900, reason="needs a cuDNN whose log has the contents of every operation"
+)
+
 GRAPHS = {
     "convolution_bias_relu": (
         "forward 2x16x9x10 * 32x16x3x3 padding 1 stride 2 float16 NHWC with bias, relu"

@@ -178,7 +178,7 @@ class TestTiming:
         ("data", "reason"),
         [
             (BACKEND[0], "the log's is NVIDIA H200"),
-            (re.sub(rb"\(v\d+", b"(v90100", from_here(BACKEND[0])), "the log's is 90100"),
+            (re.sub(rb"\(v\d+", b"(v90000", from_here(BACKEND[0])), "the log's is 90000"),
             (from_here(BACKEND[0]), "not supported on the reference device"),
             (changed(from_here(BACKEND[0]), ("[6720,1,168,3]", "[8960,1,224,4]")), "only approximates"),
         ],

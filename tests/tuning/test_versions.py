@@ -2,7 +2,8 @@
 
 import pytest
 
-from cydnn import AttentionProblem, GemmProblem
+from cydnn import AttentionProblem, GemmProblem, NotSupportedError, capi
+from cydnn._calls.families import backend_versions
 from cydnn.runtime import libraries
 from cydnn.tuning import lt_products
 from cydnn.tuning.attention import versions
@@ -56,3 +57,12 @@ def test_scales_by_rows_are_fused_only_by_a_cublas_that_has_them(monkeypatch, ve
     monkeypatch.setattr(lt_products, "loaded_version", lambda: version)
     problem = GemmProblem.of(64, 64, 64, "float8_e4m3fn", scale_a="row")
     assert lt_products.can_fuse(problem) == fuses
+
+
+def test_a_backend_descriptor_can_be_made_or_names_its_version():
+    for kind, since in backend_versions.SINCE.items():
+        if since <= libraries.cudnn_version():
+            assert capi.cudnnBackendCreateDescriptor(kind).ptr
+        else:
+            with pytest.raises(NotSupportedError, match=f"needs cuDNN {libraries.version_text(since)}"):
+                capi.cudnnBackendCreateDescriptor(kind)

@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING, Any, SupportsInt
 import numpy as np
 
 from cydnn._calls import marshal
-from cydnn._calls.failures import as_refusal
+from cydnn._calls.failures import as_refusal, not_supported
 from cydnn._calls.families import backend_engines as engines
 from cydnn._calls.families.backend import (
     BackendDescriptor,
@@ -20,14 +20,16 @@ from cydnn._calls.families.backend import (
     check_settable,
 )
 from cydnn._calls.families.backend_records import Record, attribute_name, type_name
+from cydnn._calls.families.backend_versions import SINCE
 from cydnn._calls.generated import backend as raw
 from cydnn._calls.generated import kinds
 from cydnn._calls.generated import types as t
 from cydnn._calls.handles import HandleBase
 from cydnn._calls.resources import Resource
 from cydnn._calls.variant_packs import cudnnBackendExecute as cudnnBackendExecute
+from cydnn.runtime import libraries
 from cydnn.runtime.c_values import plain_int
-from cydnn.runtime.errors import ArgumentError, ArgumentTypeError, Error, RangeError
+from cydnn.runtime.errors import ArgumentError, ArgumentTypeError, CudnnError, Error, RangeError
 from cydnn.runtime.launch import locate
 from cydnn.runtime.layouts import as_int
 
@@ -176,7 +178,13 @@ def _emulating(function: str, descriptor: BackendDescriptor, *, needs_blank: boo
 
 def cudnnBackendCreateDescriptor(descriptorType: int) -> BackendDescriptor:
     """Make an empty backend descriptor of the given type."""
-    descriptor = raw.cudnnBackendCreateDescriptor(descriptorType)
+    try:
+        descriptor = raw.cudnnBackendCreateDescriptor(descriptorType)
+    except CudnnError:  # for a type that it does not know, cuDNN says that the host has no memory
+        number = int(descriptorType)
+        if message := libraries.need_cudnn(SINCE.get(number, 0), type_name(number)):
+            raise not_supported(message)._within("cudnnBackendCreateDescriptor") from None
+        raise
     descriptor._start(Record(type_name(int(descriptorType))), is_blank=True)
     return descriptor
 

@@ -204,6 +204,8 @@ def _other_attributes(descriptor):
     name = "cublasLtMatrixLayout" if is_layout else "cublasLtMatmulDesc"
     read, write = (getattr(capi, f"{name}{verb}Attribute") for verb in ("Get", "Set"))
     enum = capi.cublasLtMatrixLayoutAttribute_t if is_layout else capi.cublasLtMatmulDescAttributes_t
+    if capi.cublasLtGetVersion() < 120900:
+        enum = [each for each in enum if not each.name.endswith(("SCALE_MODE", "BATCH_MODE"))]
 
     def changed(attribute, make, given):
         copy = _blank(given)

@@ -58,6 +58,8 @@ def replay(tmp_path, capsys):
 
 @pytest.mark.parametrize("name", FUNCTIONS)
 def test_each_function_is_called_again_with_its_arguments(name, replay, logs):
+    if name.startswith("cudnnMultiHeadAttn") and cydnn.cudnn_version() < 91900:
+        pytest.skip("needs a cuDNN that logs multi-head attention as 9.19 does")
     log = as_if_it_ran("".join(logs[function] for function in (*EARLIER.get(name, ()), name)))
     log = re.sub(r"(reserveSpace: location=dev; addr=)0x\w+", r"\g<1>0x1000", log)
     log = re.sub(r"(reserveSpaceSize\w*: type=size_t; val=)\d+", r"\g<1>65536", log)
@@ -110,6 +112,8 @@ def executed(script):
 
 @pytest.mark.parametrize("name", graphs.CASES)
 def test_each_graph_is_made_again_with_its_attributes(name, replay, graph_logs):
+    if cydnn.cudnn_version() < 91900:
+        pytest.skip("needs a cuDNN whose log has the contents of every operation")
     log = with_an_execution(graph_logs[name])
     ((operations, _, arrays),) = executed(replay(log))
     originals, uids = lowered_operations(name)

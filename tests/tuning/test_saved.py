@@ -75,7 +75,7 @@ def test_a_search_that_was_cut_short_is_not_saved(cpu_handle, path):
     ("edit", "entries"),
     [
         (lambda saved: saved.update(gpu="another"), 2),
-        (lambda saved: saved.update(cudnn=90100), 2),
+        (lambda saved: saved.update(cudnn=90000), 2),
         (lambda saved: saved["candidates"][0].update(choice={"engine": 9999, "knobs": []}), 1),
     ],
 )

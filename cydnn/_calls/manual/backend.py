@@ -182,7 +182,7 @@ def cudnnBackendCreateDescriptor(descriptorType: int) -> BackendDescriptor:
         descriptor = raw.cudnnBackendCreateDescriptor(descriptorType)
     except CudnnError:  # for a type that it does not know, cuDNN says that the host has no memory
         number = int(descriptorType)
-        if message := libraries.need_cudnn(SINCE.get(number, 0), type_name(number)):
+        if message := libraries.need_cudnn(SINCE.get(number, 0), str(type_name(number))):
             raise not_supported(message)._within("cudnnBackendCreateDescriptor") from None
         raise
     descriptor._start(Record(type_name(int(descriptorType))), is_blank=True)

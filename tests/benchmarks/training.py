@@ -61,14 +61,14 @@ def seconds_of(work):
 
 
 def peak_memory(step):
-    """The most bytes during a step, beyond those before it. cydnn's own pool counts too."""
+    """The most bytes during a step, in PyTorch's pool beyond those before it, and in cydnn's."""
     if TINY:
-        return 1
+        return 1, 0
     torch.cuda.reset_peak_memory_stats()
     before = torch.cuda.memory_allocated()
     cydnn.devices.reset_peak_memory()
     step()
-    return torch.cuda.max_memory_allocated() - before + cydnn.memory_usage().peak
+    return torch.cuda.max_memory_allocated() - before, cydnn.memory_usage().peak
 
 
 def with_twin(make, shape):
@@ -101,7 +101,7 @@ def compare_steps(name, make, shape, is_compiled):
                 seconds_of(lambda side=side: [steps[side]() for _ in range(count)]) / count
             )
     theirs, ours = (statistics.median(each[1:]) for each in times)
-    memory = peak_memory(steps[1]) / peak_memory(steps[0])
+    memory = sum(peak_memory(steps[1])) / peak_memory(steps[0])[0]
     figures = f"{1e3 * ours:.1f}", f"{1e3 * theirs:.1f}", f"{ours / theirs:.2f}", f"{memory:.2f}"
     row(f"{name}, {'x'.join(map(str, shape))}", *figures, f"{start:.0f}")
 

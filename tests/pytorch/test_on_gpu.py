@@ -1,6 +1,7 @@
 """What only a GPU shows of `cydnn.torch`: streams, graphs, memory, inductor and real training."""
 
 import copy
+import gc
 
 import pytest
 
@@ -70,6 +71,7 @@ def test_both_passes_run_on_the_current_stream():
 def test_a_graph_of_both_passes_follows_its_inputs_and_leaves_no_memory_behind():
     inputs = leaves()
     step(inputs)
+    gc.collect()  # or earlier tests' tensors may go between the two counts
     before = torch.cuda.memory_allocated(), cydnn.memory_usage().used
     graph, results = captured(lambda: step(inputs))
     for _ in range(2):

@@ -23,6 +23,7 @@ from cydnn.torch._operators import (
     check_tensors,
     is_transformed,
     needs_gradient,
+    refuse_gradient,
 )
 from cydnn.torch._running import BEST, Kernel
 from cydnn.tuning.attention.staging import by_token
@@ -107,6 +108,8 @@ _BACKWARD = Operator(
 
 
 def _gradients(do: Tensor, saved: Sequence[Any], s: Settings, needs: Sequence[bool]) -> Gradients:
+    if not s.keeps_statistics or (needs[3] and not s.mask_gradient):
+        refuse_gradient()
     q, k, v, mask, seed, o, statistics = saved
     found = _BACKWARD.results((q, k, v, o, do, statistics, mask, seed), s)
     return [found[at] if need else None for at, need in enumerate(needs)]
@@ -128,8 +131,8 @@ def _by_torch(
 ) -> Tensor:
     if seed is not None:
         raise not_supported(
-            f"{_NAME}: with dropout there is no second derivative, since PyTorch cannot draw the same "
-            f"mask; use torch.nn.functional's"
+            f"{_NAME}: with dropout there is no second derivative or batched gradient, since PyTorch "
+            f"cannot draw the same mask; use torch.nn.functional's"
         )
     with sdpa_kernel(SDPBackend.MATH):  # the others have no second derivative
         return _by_any_back_end(q, k, v, mask, s)

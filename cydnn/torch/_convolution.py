@@ -24,6 +24,7 @@ from cydnn.torch._operators import (
     check_tensors,
     is_transformed,
     needs_gradient,
+    refuse_gradient,
     whole_numbers,
 )
 from cydnn.torch._running import BEST, TORCH, Kernel, allows_tf32
@@ -221,6 +222,7 @@ _INPUTS, _SAVED = (
     "Tensor grad, Tensor input, Tensor weight",
 )
 _FUSED = Operator("fused_conv", f"{_INPUTS}, Tensor? residual", Settings, _fused, _fake_forward)
+torch.library.register_autograd(_FUSED.op.name(), refuse_gradient)
 _INPUT = Operator(
     "conv_backward_input",
     _SAVED,

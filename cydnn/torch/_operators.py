@@ -7,12 +7,13 @@ from __future__ import annotations
 
 import operator
 from collections.abc import Callable, Sequence
-from typing import Any, get_type_hints
+from typing import Any, NoReturn, get_type_hints
 
 import torch
 from torch import Tensor
 from torch.autograd import forward_ad
 
+from cydnn._calls.failures import not_supported
 from cydnn.runtime.errors import ArgumentTypeError
 from cydnn.runtime.layouts import Ints
 
@@ -29,6 +30,7 @@ PLAIN = frozenset({Tensor, torch.nn.Parameter, type(None)})
 # Every layer calls these, so they are looked up once.
 _is_compiling = torch.compiler.is_compiling
 _modes, _tracing = torch._C._len_torch_dispatch_stack, torch._C._is_tracing
+_is_batched = torch._C._functorch.is_legacy_batchedtensor  # as by `jacobian(vectorize=True)`
 
 Gradients = Sequence[Tensor | None]
 
@@ -51,6 +53,13 @@ def needs_gradient(tensors: Sequence[Tensor | None]) -> bool:
             if tensor is not None and tensor.requires_grad:
                 return True
     return False
+
+
+def refuse_gradient(*_: object) -> NoReturn:
+    raise not_supported(
+        "cydnn's operator was traced or exported with inputs that needed no gradient, so it has none; "
+        "trace it with inputs that need one"
+    )
 
 
 def autocast_type(tensor: Tensor) -> torch.dtype | None:
@@ -106,7 +115,7 @@ class Operator:
         fields = [f"{_SCHEMA_TYPES[hint]} {field}" for field, hint in get_type_hints(settings).items()]
         tags = torch.Tag.pt2_compliant_tag, torch.Tag.needs_fixed_stride_order
         _LIBRARY.define(f"{name}({tensors}, {', '.join(fields)}) -> Tensor[]", tags=tags)
-        _LIBRARY.impl(name, self._flattened(kernel), "CompositeExplicitAutograd")
+        _LIBRARY.impl(name, self._flattened(self._dispatched), "CompositeExplicitAutograd")
         torch.library.register_fake(f"cydnn::{name}", self._flattened(fake), lib=_LIBRARY)
         self.op = getattr(torch.ops.cydnn, name).default
 
@@ -116,6 +125,13 @@ class Operator:
 
     def _flattened(self, function: Callable[..., list[Tensor]]) -> Callable[..., list[Tensor]]:
         return lambda *arguments: function(*arguments[: self.count], self._settings_in(arguments))
+
+    def _dispatched(self, *arguments: Any) -> list[Tensor]:
+        if forward_ad._current_level >= 0:  # PyTorch would take the derivative to be zero
+            raise not_supported(
+                f"{self.op.name()} has no forward-mode derivative once it is traced or exported"
+            )
+        return self.kernel(*arguments)
 
     def results(self, tensors: Sequence[Tensor | None], settings: tuple[Any, ...]) -> list[Tensor]:
         """With no gradient."""
@@ -164,7 +180,7 @@ class Differentiable:
 
     def backward(self, ctx: Any, dy: Tensor) -> Gradients:
         needs = ctx.needs_input_grad[: self.forward.count]
-        if torch.is_grad_enabled() or is_transformed():
+        if torch.is_grad_enabled() or is_transformed() or _is_batched(dy):
             return self._gradients_by_torch(dy, ctx.saved_tensors, ctx.settings, needs)
         return self.gradients(dy, ctx.saved_tensors, ctx.settings, needs)
 

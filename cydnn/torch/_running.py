@@ -104,6 +104,13 @@ def _is_reference_chosen() -> bool:
         return False
 
 
+def _in_memory(tensor: Tensor | None) -> Tensor | None:
+    """PyTorch keeps some negations, and some gradients that are all zeros, as a mere flag."""
+    if tensor is not None and (tensor.is_neg() or tensor._is_zerotensor()):
+        return torch.empty(tensor.shape, dtype=tensor.dtype, device=tensor.device).copy_(tensor)
+    return tensor
+
+
 class Step(NamedTuple):
     """A pass, for tensors of known layouts."""
 
@@ -149,7 +156,12 @@ class Kernel:
         self, tensors: tuple[Tensor | None, ...], way: str, *settings: Hashable
     ) -> list[Tensor]:
         context = context_of(tensors[0])
-        step = self.steps(operands(self.name, context.handle, self.names, *tensors)[1:], way, settings)
+        try:
+            found = operands(self.name, context.handle, self.names, *tensors)
+        except Error:
+            tensors = tuple(map(_in_memory, tensors))
+            found = operands(self.name, context.handle, self.names, *tensors)
+        step = self.steps(found[1:], way, settings)
         inputs = [tensor for tensor in tensors if tensor is not None]
         for at, strides in step.copies:
             inputs[at] = inputs[at].new_empty_strided(inputs[at].shape, strides).copy_(inputs[at])

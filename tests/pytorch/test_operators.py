@@ -12,6 +12,7 @@ import cydnn
 
 torch = pytest.importorskip("torch")
 
+from torch.fx.experimental.proxy_tensor import make_fx
 from torch.nn import functional as nn
 from torch.testing import assert_close
 from torch.utils._python_dispatch import TorchDispatchMode
@@ -395,6 +396,51 @@ def test_an_empty_batch_gives_empty_results(name, where):
     count = 3 if name == "attention" else 1
     inputs = [x[:0] if at < count else x for at, x in enumerate(case.inputs(where))]
     assert_close(with_gradients(case.ours, inputs), with_gradients(case.theirs, inputs))
+
+
+ODD_USES = {
+    "a lazily negated input": lambda f, x: f(torch.complex(x, x).conj().imag),
+    "a gradient of lazy zeros": lambda f, x: torch.autograd.grad(f(x).sgn().sum(), x),
+    "an expanded gradient": lambda f, x: torch.autograd.grad(f(x).sum(), x),
+    "a batch of gradients": lambda f, x: torch.autograd.functional.jacobian(f, x, vectorize=True),
+    "an unaligned view that overlaps itself": lambda f, x: with_gradients(
+        lambda x: f(x.as_strided(x.shape, [1] * x.dim(), 1)), [x]
+    ),
+}
+
+
+@pytest.mark.parametrize("use", ODD_USES)
+@main_cases
+def test_odd_tensors_give_pytorchs_results(name, use, where):
+    case = CASES[name]
+    x, *others = case.inputs(where)
+    found, wanted = (ODD_USES[use](lambda x, f=f: f(x, *others), x) for f in case[:2])
+    assert_close(found, wanted)
+
+
+@pytest.mark.parametrize("activation", ["relu", "relu6", "elu", "sigmoid", "tanh", "silu"])
+def test_a_fused_activation_is_pytorchs(activation, where):
+    x, w = (torch.randn(shape, device=where, dtype=torch.float64) for shape in (X, W))
+    assert_close(ct.conv(x, w, activation=activation), getattr(nn, activation)(nn.conv2d(x, w)))
+
+
+@pytest.mark.filterwarnings("ignore::torch.jit.TracerWarning", "ignore:.*torch.jit.trace")
+def test_a_traced_operator_refuses_the_derivatives_that_it_lacks(cpu_handle):
+    x, w = torch.randn(X), torch.randn(W)
+    traced = torch.jit.trace(lambda x, w: ct.conv(x, w, activation="relu"), (x, w))
+    with pytest.raises(cydnn.NotSupportedError, match="inputs that needed no gradient"):
+        traced(x.clone().requires_grad_(), w).sum().backward()
+    traced = make_fx(lambda x: ct.conv(x, w))(x)
+    with pytest.raises(cydnn.NotSupportedError, match="no forward-mode derivative"):
+        torch.func.jvp(traced, (x,), (x,))
+
+
+@pytest.mark.parametrize("trains", [False, True])
+def test_a_traced_attention_refuses_the_gradients_that_it_lacks(trains, cpu_handle):
+    q, mask = torch.randn(Q, requires_grad=trains), torch.randn(3, 3)
+    traced = make_fx(lambda q, mask: sdpa(q, q, q, mask))(q, mask)
+    with pytest.raises(cydnn.NotSupportedError, match="inputs that needed no gradient"):
+        traced(q.requires_grad_(), mask.requires_grad_(trains)).sum().backward()
 
 
 MISTAKES = {

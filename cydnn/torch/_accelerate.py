@@ -2,16 +2,14 @@
 
 from __future__ import annotations
 
-import random
 import sys
 from collections.abc import Iterator, Mapping, Sequence
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack
 from copy import copy
 from dataclasses import replace
 from itertools import chain
 from typing import Any, Literal, TypeVar, Unpack
 
-import numpy as np
 import torch
 from torch import nn
 
@@ -26,11 +24,13 @@ from cydnn.torch._layers import (
     Intercepting,
     Outcome,
     Switch,
+    are_ordinary,
     call_of,
+    own_forward,
     stock_function,
 )
-from cydnn.torch._operators import PLAIN
-from cydnn.torch._running import BEST, TORCH, context_of, is_deterministic, way_of
+from cydnn.torch._running import BEST, TORCH, context_of, way_of
+from cydnn.torch._state import buffers_kept, generators_kept
 from cydnn.tuning.candidates import Candidate, microseconds
 from cydnn.tuning.problems import Problem, SearchOptions
 from cydnn.tuning.results import SearchResults
@@ -40,6 +40,7 @@ Model = TypeVar("Model", bound=nn.Module)
 Direction = Literal["forward", "backward_input", "backward_weight", "backward"]
 # For each module, its calls, and which of their tensors needed gradients.
 _Seen = dict[nn.Module, dict[Call, tuple[bool, ...]]]
+_Trial = tuple[Call, tuple[bool, ...], bool]  # and whether the layer needs no interception
 _LAYERS = nn.modules.conv._ConvNd, nn.LayerNorm, nn.RMSNorm
 
 
@@ -59,31 +60,6 @@ def _is_layer(module: nn.Module) -> bool:
     return isinstance(module, _LAYERS) or not children.keys() - {"parametrizations"}
 
 
-@contextmanager
-def _state_kept(model: nn.Module) -> Iterator[None]:
-    """Puts back the buffers, and the generators of PyTorch, NumPy and Python."""
-    tables = [(module._buffers, dict(module._buffers)) for module in model.modules()]
-    values = [(buffer, buffer.data, buffer.detach().clone()) for buffer in model.buffers()]
-    gpus = {x.get_device() for x in chain(model.parameters(), model.buffers()) if x.is_cuda}
-    if torch.cuda.is_initialized():
-        gpus.add(torch.cuda.current_device())
-    pythons, numpys = random.getstate(), np.random.get_state()
-    try:
-        with torch.random.fork_rng(sorted(gpus)):
-            yield
-    finally:
-        random.setstate(pythons)
-        np.random.set_state(numpys)
-        for table, buffers in tables:
-            table.clear()
-            table.update(buffers)
-        for buffer, data, value in values:
-            is_dense = data.layout == torch.strided
-            if is_dense and not torch.equal(data, value):
-                data.copy_(value)
-            buffer.data = data if is_dense else value
-
-
 def _calls_of(model: nn.Module, inputs: Sequence[object], keywords: Mapping[str, object]) -> _Seen:
     """Run the model as it would run with no switches, and see what each layer calls."""
     seen: _Seen = {}
@@ -97,15 +73,17 @@ def _calls_of(model: nn.Module, inputs: Sequence[object], keywords: Mapping[str,
 
     def note(tensors: Sequence[Any], arguments: tuple[Any, ...]) -> None:
         x = tensors[0]
-        is_plain = PLAIN.issuperset(map(type, tensors)) and not x.is_nested
-        if running and _is_layer(running[-1]) and is_plain and x.is_floating_point() and x.numel():
+        is_plain = are_ordinary(tensors) and x.is_floating_point() and x.numel() > 0
+        if is_plain and running and _is_layer(running[-1]):
             context_of(x)  # which refuses a device that cydnn does not run on
             calls, call = seen.setdefault(running[-1], {}), Call(*call_of(tensors, arguments))
             needs = [torch.is_grad_enabled() and t is not None and t.requires_grad for t in tensors]
             calls[call] = tuple(map(max, needs, calls.get(call, needs)))
 
     with ExitStack() as stack:
-        stack.enter_context(_state_kept(model))
+        stack.enter_context(buffers_kept(model))
+        stack.enter_context(generators_kept(model))
+        stack.callback(torch.clear_autocast_cache)  # or the caller's keeps the weights of this run
         for module in model.modules():
             if isinstance(module, torch.jit.ScriptModule):  # it takes no hooks, and calls no function
                 continue
@@ -119,7 +97,21 @@ def _calls_of(model: nn.Module, inputs: Sequence[object], keywords: Mapping[str,
     return seen
 
 
-def _with_progress(names: Mapping[Any, str], is_shown: bool) -> Iterator[Any]:
+def _trials_of(module: nn.Module, calls: Mapping[Call, tuple[bool, ...]]) -> list[_Trial]:
+    """A call that was accelerated before keeps the directions that it needed then."""
+    known = {case.call: case for case in getattr(_switch_of(module), "cases", ())}
+    is_stock = stock_function(module) is not None and own_forward(module) is None
+    trials = []
+    for call, needs in calls.items():
+        if call in known:
+            if known[call].is_pinned:
+                continue
+            needs = tuple(map(max, needs, known[call].needs))
+        trials.append((call, needs, is_stock))
+    return trials
+
+
+def _with_progress(names: Mapping[_Trial, str], is_shown: bool) -> Iterator[_Trial]:
     """The keys. The bar is drawn only between them, since a thread would disturb the timing."""
     from rich import progress
     from rich.console import Console
@@ -183,21 +175,16 @@ def accelerate(
     torch.cuda.empty_cache()  # the run's memory, which the searches need
     layers = {module: _name(path, module) for path, module in model.named_modules() if module in seen}
     # Layers that make the same call share one trial.
-    trials = {
-        module: [(*pair, stock_function(module) is not None) for pair in seen[module].items()]
-        for module in layers
-    }
-    names: dict[Any, str] = {}
+    trials = {module: _trials_of(module, seen[module]) for module in layers}
+    names: dict[_Trial, str] = {}
     for module, keys in trials.items():
         for key in keys:
             names.setdefault(key, layers[module])
-    found = {key: _trial.tried(*key, search) for key in _with_progress(names, progress)}  # type: ignore[call-arg]
+    found = {key: _trial.tried(*key, search) for key in _with_progress(names, progress)}
     for module, keys in trials.items():
         switch = _switch_of(module) or Switch([])
         cases = {case.call: case for case in switch.cases}
-        for case in map(found.__getitem__, keys):
-            if case.call not in cases or not cases[case.call].is_pinned:
-                cases[case.call] = copy(case)
+        cases |= {found[key].call: copy(found[key]) for key in keys}
         switch.cases = list(cases.values())
         switch.install(module)
     for device in {case.call.device for case in found.values()}:
@@ -300,7 +287,7 @@ def search(
         These are as in `cydnn.search`.
     """
     _, case = _case_of("search", layer, direction, call)
-    options.setdefault("deterministic", is_deterministic())
+    options.setdefault("deterministic", _trial.must_repeat(case))
     return _problem_of(case, direction).search(default_handle(str(case.call.device)), **options)
 
 

@@ -5,12 +5,14 @@ from __future__ import annotations
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from functools import partial
+from inspect import isfunction
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
 from torch.nn import functional
-from torch.overrides import TorchFunctionMode
+from torch.overrides import TorchFunctionMode, _get_current_function_mode_stack
+from torch.utils._device import DeviceContext
 
 from cydnn.runtime.layouts import Ints
 from cydnn.torch import _convolution, _norms
@@ -91,6 +93,12 @@ class Call(NamedTuple):
     bias: tuple[Any, ...] | None
 
 
+def are_ordinary(tensors: Sequence[Any]) -> bool:
+    """Whether a call's tensors are of PyTorch's own classes, and its input has one shape."""
+    x, w, b = tensors
+    return type(x) in PLAIN and type(w) in PLAIN and type(b) in PLAIN and not x.is_nested
+
+
 def call_of(tensors: Sequence[Any], arguments: tuple[Any, ...]) -> tuple[Any, ...]:
     """A `Call` as a plain tuple, which is quicker to make."""
     x, w, b = tensors
@@ -163,25 +171,46 @@ class Intercepting(TorchFunctionMode):  # type: ignore[misc]
         return function(*args, **kwargs)
 
 
-_STOCK_CONVOLUTIONS = {nn.Conv1d: "conv1d", nn.Conv2d: "conv2d", nn.Conv3d: "conv3d"}
-_STOCK_NORMS = {nn.LayerNorm.forward: "layer_norm", nn.RMSNorm.forward: "rms_norm"}
+def _is_watched() -> bool:
+    """Whether a tracer or another's mode, such as a counter of FLOPs, expects PyTorch's functions."""
+    if torch._C._is_tracing() or torch._C._len_torch_dispatch_stack():
+        return True
+    if not torch._C._len_torch_function_stack():
+        return False
+    modes = _get_current_function_mode_stack()
+    return not all(isinstance(mode, (Intercepting, DeviceContext)) for mode in modes)
+
+
+_STOCK_CLASSES = {
+    nn.Conv1d: "conv1d",
+    nn.Conv2d: "conv2d",
+    nn.Conv3d: "conv3d",
+    nn.LayerNorm: "layer_norm",
+    nn.RMSNorm: "rms_norm",
+}
+# The methods that PyTorch wrote for them. Some libraries put their own in these classes.
+_STOCK_METHODS = {
+    method: function
+    for cls, function in _STOCK_CLASSES.items()
+    for method in (cls.forward, getattr(cls, "_conv_forward", None))
+    if isfunction(method) and method.__globals__["__name__"] == cls.__module__
+}
 
 
 def stock_function(module: nn.Module) -> str | None:
-    """The name in `torch.nn.functional` that the module's `forward` calls, with nothing around it."""
+    """The name in `torch.nn.functional` that the class's `forward` calls, with nothing around it."""
     cls = type(module)
-    if "_conv_forward" in vars(module) or own_forward(module) is not None:
-        return None
-    for stock, function in _STOCK_CONVOLUTIONS.items():
-        if cls.forward is stock.forward and cls._conv_forward is stock._conv_forward:
-            return function if module.padding_mode == "zeros" else None
-    return _STOCK_NORMS.get(cls.forward)
+    function = _STOCK_METHODS.get(cls.forward)
+    if function in (None, "layer_norm", "rms_norm"):
+        return function
+    is_stock = cls._conv_forward in _STOCK_METHODS and "_conv_forward" not in module.__dict__
+    return function if is_stock and module.padding_mode == "zeros" else None
 
 
 def own_forward(module: nn.Module) -> Any:
     """A `forward` that someone else has put on the instance."""
     forward = vars(module).get("forward")
-    return forward.func.__self__.inner if _is_ours(forward) else forward
+    return forward.args[1] if _is_ours(forward) else forward
 
 
 def _is_ours(forward: object) -> bool:
@@ -198,8 +227,6 @@ class Switch:
         self.cases = cases
         self.switched: dict[tuple[Any, ...], Case] = {}
         self.compiled: list[Case] = []
-        self.inner: Any = None
-        self.function = ""  # its `stock_function`, if it has one
 
     def install(self, module: nn.Module) -> None:
         """Put it on the module, or bring it up to date with its cases."""
@@ -211,12 +238,10 @@ class Switch:
             case for case in self.switched.values() if case.is_convolution or case.is_pinned
         ]
         if self.switched:
-            self.inner = own_forward(module)
-            self.function = stock_function(module) or ""
             self._stand_in(module)
 
     def _stand_in(self, module: nn.Module) -> None:
-        module.forward = partial(self.forward, module)
+        module.forward = partial(self.forward, module, own_forward(module))
         module._replicate_for_data_parallel = partial(self._replicate, module)
 
     def _replicate(self, module: nn.Module) -> nn.Module:
@@ -229,52 +254,51 @@ class Switch:
         attributes = vars(module)
         attributes.pop(ATTRIBUTE, None)
         self.switched, self.compiled = {}, []  # in case another's `forward` now wraps ours
+        if _is_ours(attributes.get("_replicate_for_data_parallel")):
+            del attributes["_replicate_for_data_parallel"]
         if _is_ours(attributes.get("forward")):
-            del attributes["forward"], attributes["_replicate_for_data_parallel"]
-            if self.inner is not None:
-                attributes["forward"] = self.inner
+            attributes["forward"] = own_forward(module)
+            if attributes["forward"] is None:
+                del attributes["forward"]
 
     def run(self, tensors: Sequence[Any], arguments: tuple[Any, ...]) -> Tensor | None:
         """A call's result, or None if it is left to PyTorch."""
+        if not are_ordinary(tensors):
+            return None
         if torch.compiler.is_compiling():
             call = call_of(tensors, arguments)
             for each in self.compiled:
                 if call == tuple(each.call):
                     return each.run(tensors)
             return None
-        if not PLAIN.issuperset(map(type, tensors)) or tensors[0].is_nested:
-            return None
-        if is_transformed() or torch._C._is_tracing():
+        if is_transformed() or _is_watched():
             return None
         case = self.switched.get(call_of(tensors, arguments))
         return None if case is None else case.run(tensors)
 
-    def forward(self, module: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
-        if self.function and len(args) == 1 and not kwargs:
-            return self._stock_forward(module, args[0])
+    def forward(self, module: nn.Module, inner: Any, /, *args: Any, **kwargs: Any) -> Any:
+        """`inner` is the module's `own_forward`. Its methods may change, so each call looks anew."""
+        if inner is None:
+            function = stock_function(module)
+            if function is not None and len(args) == 1 and not kwargs:
+                return self._stock_forward(module, function, args[0])
+            inner, args = type(module).forward, (module, *args)
         if torch.compiler.is_compiling() and not self.compiled:
-            return self._plain_forward(module, args, kwargs)
+            return inner(*args, **kwargs)
         with Intercepting(self.run):
-            return self._plain_forward(module, args, kwargs)
+            return inner(*args, **kwargs)
 
-    def _plain_forward(self, module: nn.Module, args: Any, kwargs: Any) -> Any:
-        if self.inner is not None:
-            return self.inner(*args, **kwargs)
-        return type(module).forward(module, *args, **kwargs)
-
-    def _stock_forward(self, module: nn.Module, x: Tensor) -> Tensor:
+    def _stock_forward(self, module: nn.Module, function: str, x: Tensor) -> Tensor:
         """It needs no interception. Each parameter is read once, since it may be computed."""
         given: tuple[Any, ...]
-        if self.function == "layer_norm":
+        if function == "layer_norm":
             given = x, module.normalized_shape, module.weight, module.bias, module.eps
             result = self.run(*_layer_norm(*given))
-        elif self.function == "rms_norm":
+        elif function == "rms_norm":
             given = x, module.normalized_shape, module.weight, module.eps
             result = self.run(*_rms_norm(*given))
-        elif module.padding_mode == "zeros":
+        else:
             settings = module.stride, module.padding, module.dilation, module.groups
             given = x, module.weight, module.bias, *settings
             result = self.run(*_conv(*given))
-        else:
-            return type(module).forward(module, x)
-        return getattr(functional, self.function)(*given) if result is None else result
+        return getattr(functional, function)(*given) if result is None else result

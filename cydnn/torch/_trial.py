@@ -15,6 +15,7 @@ from torch.nn import functional
 
 from cydnn._calls.operands import default_handle
 from cydnn.runtime.errors import Error, LibraryError
+from cydnn.runtime.layouts import Ints
 from cydnn.torch import _convolution, _norms
 from cydnn.torch._layers import Call, Case, Intercepting, Outcome, Switch
 from cydnn.torch._operators import cast
@@ -29,6 +30,7 @@ CLEAR_WIN, CLEAR_GAIN = 0.9, 0.95
 WHOLE = "whole layer"
 _WARM_UP, _FEWEST_TURNS, _MOST_TURNS, _SECONDS = 2, 5, 21, 0.05
 _TOLERANCE = 0.05  # of the norm of a result, which must admit PyTorch's own rounding in bfloat16
+_SMALL = 1 / 32  # the square root of float16's epsilon, so that a norm's result shows its eps
 
 Work = Callable[[], object]
 
@@ -61,6 +63,9 @@ class Bench:
         self.call, self.needs = call, needs
         self.generator = torch.Generator(call.device).manual_seed(0)
         self.tensors: list[Any] = [described and self._random(*described) for described in call[3:]]
+        if call.arguments[0] == "rms":  # whose default eps differs between PyTorch's versions
+            shape, strides, dtype = call.input
+            self.tensors[0] = self._random(shape, strides, dtype, _SMALL)
         for tensor, need in zip(self.tensors, needs, strict=True):
             if need:
                 tensor.requires_grad_()
@@ -69,10 +74,12 @@ class Bench:
             self.case = self._plain_case(y)
         self.dy = self._random(y.shape, y.stride(), y.dtype)
 
-    def _random(self, shape: Sequence[int], strides: Sequence[int], dtype: torch.dtype) -> Tensor:
+    def _random(
+        self, shape: Ints, strides: Ints, dtype: torch.dtype, deviation: float = 0.25
+    ) -> Tensor:
         span = 1 + sum((size - 1) * step for size, step in zip(shape, strides, strict=True))
         memory = torch.randn(span, generator=self.generator, dtype=dtype, device=self.call.device)
-        return memory.div_(4).as_strided(shape, strides).detach()
+        return memory.mul_(deviation).as_strided(shape, strides).detach()
 
     def _autocast(self) -> Any:
         dtype = self.call.autocast
@@ -143,13 +150,18 @@ class Bench:
             return context.handle.plans[-1]
 
 
-def _search(problem: Problem, device: torch.device) -> None:
+def must_repeat(case: Case) -> bool:
+    """Whether only deterministic ways may run it, as is always so for a norm."""
+    return is_deterministic() or not case.is_convolution
+
+
+def _search(problem: Problem, case: Case) -> None:
     """Unless this process or the saved searches have a winner."""
     if isinstance(problem, FusedConvolutionProblem):  # one of whose ways is the plain one's winner
-        _search(problem.convolution, device)
-    handle = default_handle(str(device))
+        _search(problem.convolution, case)
+    handle = default_handle(str(case.call.device))
     if not winners.lookup(handle, problem):
-        problem.search(handle, deterministic=is_deterministic())
+        problem.search(handle, deterministic=must_repeat(case))
 
 
 def _difference(ours: Sequence[Tensor], theirs: Sequence[Tensor]) -> str:
@@ -178,7 +190,7 @@ def _chosen(bench: Bench, is_stock: bool, search: bool) -> Case:
     plain, ways = bench.case, {}
     for direction in bench.directions:
         if search:
-            _search(bench.plan_of(direction)[0], bench.call.device)
+            _search(bench.plan_of(direction)[0], plain)
         outcome = Outcome()
         if bench.call.arguments[0] != "rms":  # whose two directions go together
             outcome = compare(bench, direction, bench.one(direction, TORCH), bench.one(direction, BEST))
@@ -210,7 +222,7 @@ def tried(call: Call, needs: tuple[bool, ...], is_stock: bool, search: bool) -> 
     """The call with the faster side for each direction. What cydnn cannot run stays PyTorch's."""
     case = Case(call, needs, None, (), None)
     try:
-        with torch.autocast(call.device.type, enabled=False):
+        with torch.inference_mode(False), torch.autocast(call.device.type, enabled=False):
             bench = Bench(call, needs)
             case = bench.case
             return _chosen(bench, is_stock, search)

@@ -24,7 +24,8 @@ def test_the_port_makes_the_c_programs_calls_and_the_guide_quotes_both():
     sources = [(EXAMPLES / name).read_text() for name in ("layer.c", "layer.py")]
     in_c, in_python = (re.findall(r"\b(cu(?:dnn|da)[A-Z]\w+)\(", source) for source in sources)
     assert in_c == in_python
-    rows = re.findall(r"^\| `(.*;)` \| `(.*)` \|$", (ROOT / "docs" / "porting.md").read_text(), re.M)
+    quoting_part = (ROOT / "docs" / "porting.md").read_text().partition("## The rules")[0]
+    rows = re.findall(r"^\| `(.*;)` \| `(.*)` \|$", quoting_part, re.M)
     assert len(rows) > 10
     assert all(line in source for row in rows for line, source in zip(row, sources, strict=True))
 

@@ -207,7 +207,8 @@ class AttentionProblem(Problem):
             raise ArgumentTypeError(f"attention takes {', '.join(DTYPES)}, not {self.dtype}")
         if self.bias_dtype not in (None, "bool", "float32", self.dtype):
             raise ArgumentTypeError(
-                f"the bias or mask must be bool, float32 or {self.dtype}, not {self.bias_dtype}"
+                f"the bias or mask must be bool, float32 or of the queries' type, {self.dtype}, "
+                f"not {self.bias_dtype}"
             )
         scores = self.batch, self.heads, self.queries, self.keys
         is_backward, is_blind = self.direction == "backward", self.queries > self.keys

@@ -139,4 +139,4 @@ class OperationGraph:
         return self.problem.evaluate(*inputs)
 
     def _lowered(self, handle: Handle) -> LoweredGraph:
-        return self.problem._lowered(as_handle(handle, "OperationGraph"), FULL_ALIGNMENT)
+        return self.problem.lowered(as_handle(handle, "OperationGraph"), FULL_ALIGNMENT)

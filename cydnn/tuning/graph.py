@@ -170,14 +170,20 @@ class GraphProblem(Problem):
         outputs = self.evaluate(*(array.to_host() for array in inputs))
         return [Sample((), values, output) for output, values in enumerate(outputs)]
 
-    def _lowered(self, handle: Handle, alignment: int) -> LoweredGraph:
-        """The graph as descriptors of cuDNN's backend, for addresses of that alignment in bytes."""
+    def lowered(self, handle: Handle, alignment: int) -> LoweredGraph:
+        """The graph as descriptors of cuDNN's backend.
+
+        Parameters
+        ----------
+        alignment
+            The number of bytes that the address of every array will be a multiple of.
+        """
         stored = len(self.operands)
         safe = replace(self, tensors=hazards.safe_tensors(self))
         plain = numbering.turned_inputs(safe._expanded._numbered, stored - self.outputs, stored)
-        return replace(self, **plain._asdict())._as_descriptors(handle, alignment)
+        return replace(self, **plain._asdict())._lowered(handle, alignment)
 
-    def _as_descriptors(self, handle: Handle, alignment: int) -> LoweredGraph:
+    def _lowered(self, handle: Handle, alignment: int) -> LoweredGraph:
         rank = max(3, *(len(layout.shape) for layout in self.tensors))
         layouts = [tensors.with_rank(layout, rank) for layout in self.tensors]
         if rank > 3:
@@ -212,7 +218,7 @@ class GraphProblem(Problem):
             yield self._way(handle, terms, _REFERENCE_ENGINE)
             return
         with passing_over("cuDNN's engines", self):
-            graph = self._lowered(handle, max(terms.alignment, engines.SAFE_ALIGNMENT))
+            graph = self.lowered(handle, max(terms.alignment, engines.SAFE_ALIGNMENT))
             for configuration in graph.suggestions(modes):
                 yield self._engine(graph, configuration, terms)
 
@@ -232,7 +238,7 @@ class GraphProblem(Problem):
             yield self._way(handle, terms, _STEPWISE)
 
     def _every_engine(self, handle: Handle, terms: Terms) -> Iterator[Way]:
-        graph = self._lowered(handle, max(terms.alignment, engines.SAFE_ALIGNMENT))
+        graph = self.lowered(handle, max(terms.alignment, engines.SAFE_ALIGNMENT))
         for engine in map(Engine, range(graph.engine_count)):
             try:
                 way = self._engine(graph, graph.configure(engine), terms)
@@ -253,7 +259,7 @@ class GraphProblem(Problem):
             if choice != _REFERENCE_ENGINE:
                 raise not_supported("cuDNN's engines are not supported on the reference device")
             return Way(choice, t.CUDNN_FMA_MATH, ("reference",), partial(_ReferenceRunner, self))
-        graph = self._lowered(handle, max(terms.alignment, engines.SAFE_ALIGNMENT))
+        graph = self.lowered(handle, max(terms.alignment, engines.SAFE_ALIGNMENT))
         return self._engine(graph, graph.configure(choice), terms)
 
     @property

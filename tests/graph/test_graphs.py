@@ -14,7 +14,7 @@ from support.graphs import CASES, build, images, on_device
 @pytest.mark.parametrize("name", CASES)
 def test_cudnn_finalises_each_graph_even_with_no_gpu(name, monkeypatch):
     monkeypatch.setattr(engines, "make", lambda kind, handle, **rest: attributes.make(kind, **rest))
-    assert build(name)[0].problem._lowered(None, 16).engine_count > 0
+    assert build(name)[0].problem.lowered(None, 16).engine_count > 0
 
 
 def test_results_follow_their_largest_operand_until_they_are_set():

@@ -74,7 +74,7 @@ def convolution(direction, x, w, y, pre=(0, 0), post=(0, 0), stride=(1, 1), dila
 def raw_program(handle, operations, values):
     """A plan of the descriptors that a GPU gets for a graph; its arrays by uid; and its outputs."""
     with mock.patch("cydnn.tuning.graph.LoweredGraph", lambda *parts: parts):
-        _, lowered, _, constants = operations.problem._lowered(handle, 16)
+        _, lowered, _, constants = operations.problem.lowered(handle, 16)
     if handle.device == "cpu":
         lowered.reverse()  # a graph's operations may come in any order
     inputs, outputs = graphs.on_device(operations, values)

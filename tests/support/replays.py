@@ -90,7 +90,7 @@ def lowered_operations(name):
         return operations, range(1, 1 + stored + len(constants))
 
     with mock.patch.object(graph, "LoweredGraph", keep), attributes_noted(vars(generated)):
-        return graphs.build(name)[0].problem._lowered(None, 16)
+        return graphs.build(name)[0].problem.lowered(None, 16)
 
 
 def log_graphs(names):
@@ -120,7 +120,7 @@ def log_norms(settings):
     for text in settings:
         os.write(1, f"<{text}>\n".encode())
         with mock.patch.object(graph, "LoweredGraph"):
-            cydnn.NormalizationProblem.of(**json.loads(text))._graph._lowered(None, 16)
+            cydnn.NormalizationProblem.of(**json.loads(text))._graph.lowered(None, 16)
         os.write(1, f"<pack>0</{text}>\n".encode())
 
 

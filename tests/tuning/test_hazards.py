@@ -44,7 +44,7 @@ def test_the_engines_get_a_packed_copy(make, monkeypatch):
     safe = hazards.safe_layouts(problem)
     assert safe != problem.layouts
     assert all(layout.format for layout in safe)
-    assert problem._lowered(None, 16).engine_count > 0
+    assert problem.lowered(None, 16).engine_count > 0
 
 
 def test_slices_that_keep_their_vectors_are_not_copied():
@@ -83,10 +83,8 @@ def test_an_equality_is_right_in_every_batch(handle, rng):
 
 @pytest.mark.parametrize("row", [64, 67])
 def test_a_transposed_factor_stays_one_product_when_it_is_copied(row, monkeypatch):
-    monkeypatch.setattr(
-        cydnn.GraphProblem, "_as_descriptors", lambda problem, handle, alignment: problem
-    )
+    monkeypatch.setattr(cydnn.GraphProblem, "_lowered", lambda problem, handle, alignment: problem)
     q, k = Tensor((2, 16, 64), "float16"), Tensor((2, 32, 64), "float16", strides=(32 * row, row, 1))
-    lowered = OperationGraph([q, k], q @ graph.transpose(k, (0, 2, 1))).problem._lowered(None, 16)
+    lowered = OperationGraph([q, k], q @ graph.transpose(k, (0, 2, 1))).problem.lowered(None, 16)
     assert len(lowered.nodes) == 1
     assert lowered.tensors[1].strides == (32 * 64, 1, 64)

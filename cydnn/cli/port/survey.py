@@ -97,7 +97,8 @@ class Survey:
             if name in variables or _is_declared(code, at):
                 self._own.add(name)
             elif before not in (".", "->", "##"):
-                self._places[name + "##" * (after == "##")].add(place)
+                spelling = f"{name}##" if after == "##" else name
+                self._places[spelling].add(place)
                 if at not in on_device:
                     self._on_host.add(name)
                 if code.directive in ("", "define"):

@@ -118,7 +118,8 @@ def untangle(matches: Sequence[tuple[str, ...]], read: Reader) -> list[Call | st
     functions = [function for _, function, _, _ in matches]
     if calls.FUSED in functions or (BACKEND in functions and kinds - _OPERATIONS.keys()):
         plans = sum(plan == "executionPlan" for *_, plan in matches)
-        return [*[MIXED] * (plans + sum(not start.lines for start in wanted)), *unread]
+        other_calls = sum(not start.lines for start in wanted)
+        return [MIXED] * (plans + other_calls) + unread
     found: dict[str, Call] = {}
 
     def name_call(call: _Open) -> str | None:

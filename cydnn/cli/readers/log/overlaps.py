@@ -119,7 +119,7 @@ def untangle(matches: Sequence[tuple[str, ...]], read: Reader) -> list[Call | st
     if calls.FUSED in functions or (BACKEND in functions and kinds - _OPERATIONS.keys()):
         plans = sum(plan == "executionPlan" for *_, plan in matches)
         other_calls = sum(not start.lines for start in wanted)
-        return [MIXED] * (plans + other_calls) + unread
+        return [*[MIXED] * (plans + other_calls), *unread]
     found: dict[str, Call] = {}
 
     def name_call(call: _Open) -> str | None:

@@ -1,5 +1,10 @@
-"""The time of a program's own choices by `cydnn profile`, beside that of PyTorch's profiler."""
+"""The time of a program's own choices by `cydnn profile`, beside that of its framework's profiler.
 
+The programs are those of tests/support/steps.py. JAX runs without command buffers, whose replays do not
+call cuDNN.
+"""
+
+import os
 import subprocess
 import sys
 import tempfile
@@ -11,6 +16,7 @@ from cydnn.cli import documents
 
 STEPS_PY = Path(__file__).resolve().parents[1] / "support" / "steps.py"
 STEPS = 3
+PROGRAMS = {"convnext": "PyTorch, ConvNeXt-T", "transformer": "PyTorch, a transformer", "jax": "JAX"}
 
 
 def output_of(*command):
@@ -32,13 +38,14 @@ def measure(name, saved):
 
 
 def main():
+    os.environ.update(XLA_FLAGS="--xla_gpu_enable_command_buffer=", XLA_PYTHON_CLIENT_PREALLOCATE="0")
     with tempfile.TemporaryDirectory() as folder:
-        found = {name: measure(name, f"{folder}/{name}.json") for name in ("convnext", "transformer")}
+        found = {name: measure(name, f"{folder}/{name}.json") for name in PROGRAMS}
     environment = found["convnext"][0].environment
     columns = "calls timed", "profiler µs", "own choices µs", "winners µs", "own / profiler"
     table("One training step", f"{environment.gpu}, cuDNN {environment.cudnn}", columns)
     for name, (_, cells) in found.items():
-        row(name, *cells)
+        row(PROGRAMS[name], *cells)
 
 
 if __name__ == "__main__":

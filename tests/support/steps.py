@@ -2,10 +2,12 @@
 
 python steps.py NAME STEPS [--autotune] [--no-tf32] [--profiler]
 
-With --profiler, it prints the microseconds of the kernels that PyTorch's calls of cuDNN launched.
+With --profiler, it prints the microseconds of the kernels that the framework's calls of cuDNN launched.
 """
 
 import sys
+import tempfile
+from pathlib import Path
 
 BATCH, SIDE, WIDTHS, BLOCKS = 32, 224, (96, 192, 384, 768), (3, 3, 9, 3)
 LAYERS, HEADS, TOKENS, HEAD_SIZE = 4, 12, 1024, 64
@@ -59,7 +61,7 @@ def transformer(torch):
     return step
 
 
-def run_jax(steps):
+def run_jax(steps, flags):
     """Two convolutions: both forward, both filters' gradients, and the second's data gradient."""
     import jax
     import jax.numpy as jnp
@@ -73,8 +75,25 @@ def run_jax(steps):
     pairs = zip(JAX_CHANNELS, JAX_CHANNELS[1:], strict=False)  # noqa: RUF007
     filters = [jnp.full((3, 3, *pair), 0.01, "float16") for pair in pairs]
     x, step = jnp.ones((8, JAX_SIDE, JAX_SIDE, JAX_CHANNELS[0]), "float16"), jax.jit(jax.grad(loss))
-    for _ in range(steps):
-        jax.block_until_ready(step(filters, x))
+    if "--profiler" not in flags:
+        for _ in range(steps):
+            jax.block_until_ready(step(filters, x))
+        return
+    jax.block_until_ready(step(filters, x))  # which compiles it
+    with tempfile.TemporaryDirectory() as folder:
+        with jax.profiler.trace(folder):
+            for _ in range(steps):
+                jax.block_until_ready(step(filters, x))
+        (saved,) = Path(folder).rglob("*.xplane.pb")
+        print(xla_cudnn_microseconds(jax.profiler.ProfileData.from_file(str(saved))))
+
+
+def xla_cudnn_microseconds(profile):
+    """The device time of those of XLA's operations that call cuDNN."""
+    lines = [line for plane in profile.planes if "GPU" in plane.name for line in plane.lines]
+    kernels = [event for line in lines if line.name.startswith("Stream") for event in line.events]
+    of_cudnn = [event for event in kernels if "cudnn" in dict(event.stats).get("hlo_op", "")]
+    return sum(event.duration_ns for event in of_cudnn) / 1000
 
 
 def cudnn_microseconds(event):
@@ -107,6 +126,6 @@ def run_torch(build, steps, flags):
 if __name__ == "__main__":
     name, count, *given = sys.argv[1:]
     if name == "jax":
-        run_jax(int(count))
+        run_jax(int(count), given)
     else:
         run_torch({"convnext": convnext, "transformer": transformer}[name], int(count), given)

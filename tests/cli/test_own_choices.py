@@ -13,7 +13,7 @@ from cydnn import capi
 from cydnn.cli import documents, logged, main
 from cydnn.cli.results import AS_LOGGED
 from cydnn.tuning import race
-from support.logs import changed, entries, executions, records
+from support.logs import changed, entries, executions, recorded, records
 from support.replays import real_logs, with_an_execution
 
 LEGACY, BACKEND, EXACT = executions("legacy")[1], executions("pytorch"), executions("transformer")[0]
@@ -101,6 +101,11 @@ class TestAutotuning:
         data = b"".join(runs(*tried, record=record) for record in BACKEND)
         data += b"".join(by_engine(3, record) for record in BACKEND)
         assert engine_counts(data) == ([{3: 1}] * 5, 5 * sum(lengths))
+
+    def test_the_frontends_warm_ups_in_a_real_log_of_jax_are_no_calls(self):
+        found, (warning,) = entries(recorded("jax"))
+        assert [entry.count for entry in found] == [1] * 5
+        assert "a plan's warm-up" in warning and "(3 times" in warning
 
     def test_trials_with_and_without_tf32_are_one_search(self):
         rounded = changed(EXACT, TENSOR_CORES)

@@ -16,7 +16,7 @@ from cydnn.cli import readers
 from cydnn.cli.readers.log import recognises
 from cydnn.cli.readers.log.entries import DAMAGED, Unreadable, parse_record
 from cydnn.cli.readers.log.records import CALLER, CLOSING, FUNCTION, OPENING, spans
-from cydnn.cli.readers.log.trials import FINDS, Searches
+from cydnn.cli.readers.log.trials import FINDS, Searches, is_warm_up
 from cydnn.cli.readers.source import GiB, MiB, Source
 from cydnn.cli.replay import backend, legacy
 from cydnn.cli.replay.terms import Form
@@ -30,6 +30,7 @@ RECORD_IT = "record one with CUDNN_LOGLEVEL_DBG=3 CUDNN_LOGDEST_DBG=calls.log"
 SETUP = "records that make, set or read descriptors and handles"
 OWN = "records that cuDNN writes of its own work, warnings and statuses"
 TRIALS = "trials of cudnnFind*, which it makes again"
+WARM_UPS = "warm-ups of plans, which have no arrays"
 
 REFUSED, DOUBTED = "cuDNN refused it", "cuDNN may have refused it"
 RESERVE = "reserve_space"
@@ -151,6 +152,9 @@ class _Reader:
             self._add(line, _skipped(function, DAMAGED))
         elif function.startswith("cudnnConvolution") and self._searches.is_trial(*caller.groups()):
             self.log.others[TRIALS] += 1
+            self._latest[name, thread] = None
+        elif function == backend.EXECUTE and is_warm_up(body):
+            self.log.others[WARM_UPS] += 1
             self._latest[name, thread] = None
         else:
             if name in FINDS:

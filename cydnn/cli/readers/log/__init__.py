@@ -11,7 +11,7 @@ from cydnn.cli.readers.log import calls, executed, norms, overlaps
 from cydnn.cli.readers.log.calls import Call
 from cydnn.cli.readers.log.entries import DAMAGED, record_lines
 from cydnn.cli.readers.log.records import CALLER, CLOSING, FUNCTION, OPENING, spans
-from cydnn.cli.readers.log.trials import FINDS, Autotuning, Searches, Tally
+from cydnn.cli.readers.log.trials import FINDS, WARM_UP, Autotuning, Searches, Tally, is_warm_up
 from cydnn.cli.values import InputError, Value, Warn
 from cydnn.cli.workload import MAX_PROBLEMS, Request
 
@@ -134,6 +134,8 @@ def _executions(stream: SupportsRead[bytes]) -> Iterator[_Execution]:
                 pass
             elif function and end < 0:
                 yield _Execution(line, None, [DAMAGED])
+            elif function == calls.BACKEND and is_warm_up(body):
+                yield _Execution(line, caller, [WARM_UP])
             elif function and not (closing and searches.is_trial(*closing.groups())):
                 version = _VERSION.search(header[0])
                 results = reader.record(function, int(version[1]) if version else 0, body)

@@ -1,7 +1,8 @@
-"""The calls that are trials of a search: cuDNN's own, and a framework's."""
+"""The calls that do no work of the program's: a search's trials, and a new plan's warm-up."""
 
 from __future__ import annotations
 
+import re
 from collections.abc import Iterator
 from dataclasses import dataclass
 
@@ -18,6 +19,14 @@ AUTOTUNING = "left out a trial of the framework's autotuning"
 # PyTorch runs each candidate twice. XLA does too, and its older versions did up to 11 times.
 _FEWEST_RUNS, _MOST_RUNS = 2, 12
 _FEWEST_CANDIDATES, _MOST_CANDIDATES = 3, 1024
+
+WARM_UP = "left out a plan's warm-up, which has no arrays"
+_FIRST_PAGE = re.compile(rb"Uid=\d+: location=dev; addr=0x[1-9a-f][0-9a-f]{1,2};")
+
+
+def is_warm_up(record: bytes) -> bool:
+    """NVIDIA's frontend loads a plan's kernels by executing it on made-up addresses, in a capture."""
+    return bool(_FIRST_PAGE.search(record, max(record.rfind(b" variantPack: "), 0)))
 
 
 class Searches:

@@ -63,7 +63,8 @@ def plain_number(given: object) -> object:
 
 def _is_address(number: int) -> bool:
     """Whether the process has memory there. A round number is taken as a scale, wherever it lies."""
-    is_round = number < 1 << 40 and (number % 4096 == 0 or number % 1000 == 0)
+    is_multiple = number % 4096 == 0 or number % 1000 == 0
+    is_round = number.bit_count() == 1 or (is_multiple and number < 1 << 40)
     if not _LOWEST_ADDRESS <= number < 1 << 63 or number % 2 or is_round:
         return False
     page = ctypes.c_void_p(number - number % mmap.PAGESIZE)

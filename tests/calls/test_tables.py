@@ -60,7 +60,8 @@ def test_a_private_librarys_enums_and_symbols_are_the_installed_ones(library):
         member: headers.enums(library).get(enum.c_name, {}).get(member)
         for member, enum in tables(library).members().items()
     }
-    if libraries.cudnn_cuda() < 13:  # the tables follow CUDA 13, which has more members
+    # The tables follow the newest CUDA, and each release adds to the runtime's errors.
+    if libraries.cudnn_cuda() < 13 or library == "cudart":
         known = {member: value for member, value in theirs.items() if value is not None}
         assert len(known) > 0.8 * len(theirs)
         theirs = known

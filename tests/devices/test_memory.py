@@ -61,6 +61,10 @@ def test_results_count_toward_the_peak(in_use):
 
 def test_when_memory_runs_out_the_workspaces_of_all_handles_make_room(handle, bound, in_use):
     case, other = Case(), cydnn.Handle(stream=cydnn.Stream())
+    bound(1)
+    with pytest.raises(MemoryError):  # which empties the workspaces that earlier tests have left
+        cydnn.empty(MIB, "uint8")
+    bound(None)
     for each in handle, other:
         case.run(each, algo=FFT)
     cached = handle.workspace.nbytes + other.workspace.nbytes

@@ -152,9 +152,9 @@ WAYS_TO_SEVEN = {
         END
         using inner::seven;""",
     "layout": """#define ALIGNED(n) __attribute__((aligned(n)))
-        struct ALIGNED(8) S { S() = default; void log(std::string);
-            int (*f)(int); ALIGNED(16) char c; };
-        __device__ int seven() { return sizeof(S) - 25; }""",
+        struct ALIGNED(32) S { S() = default; void log(std::string);
+            int (*f)(int); ALIGNED(16) char c; ALIGNED(16) char d; };
+        __device__ int seven() { return sizeof(S) - 57; }""",
     "local name of a host's type": """struct image { std::string path; }; const std::string label = "a";
         __device__ int seven() { const int image = 3; int label = 4; return image + label; }""",
 }

@@ -69,7 +69,7 @@ def makers():
 
     def used_handle():
         new = cydnn.Handle(stream=cydnn.Stream())
-        case.run(new, out=y)
+        case.run(new, inputs=[each.copy() for each in case.inputs()], out=y)
         return new
 
     def default_handle_of_a_thread():
@@ -124,6 +124,8 @@ def makers():
         "refused descriptor": (300, refused),
         "array": (10_000, partial(cydnn.empty, 100)),
         "array on a side stream": (10_000, partial(cydnn.empty, 100, stream=side)),
+        # An array remembers its readers, up to a limit that each round passes.
+        "reading stream": (200, lambda: array.copy(stream=cydnn.Stream())),
         "closed array": (2_000, closed),
         "view": (2_000, lambda: array[1:]),
         "lent array": (2_000, lambda: cydnn.empty(100).__dlpack__(max_version=(1, 0))),

@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING
 
 from cydnn.runtime.errors import Error
 from cydnn.tuning.candidates import Candidate, microseconds, refusals_text
-from cydnn.tuning.ways import REFUSALS, Way
+from cydnn.tuning.ways import REFUSALS, Way, without_frames
 
 if TYPE_CHECKING:
     from cydnn import Problem
@@ -48,3 +48,4 @@ def passing_over(
         yield
     except errors as error:
         LOGGER.log(level, "%s cannot serve %s: %s", ways, problem, str(error))
+        without_frames(error)

@@ -15,7 +15,7 @@ from cydnn.runtime.workspace import as_limit
 from cydnn.tuning import decisions, trust, winners
 from cydnn.tuning.candidates import Candidate, refusals_text
 from cydnn.tuning.choices import Choice, as_choice
-from cydnn.tuning.ways import REFUSALS, Runner, Terms, Way
+from cydnn.tuning.ways import REFUSALS, Runner, Terms, Way, without_frames
 
 if TYPE_CHECKING:
     from cydnn import Handle, Problem
@@ -80,7 +80,7 @@ def first_that_runs(
                 runner = trust.runner_of(handle, problem, way, terms)
                 run(runner)
             except REFUSALS as error:
-                refused.append((way, error.with_traceback(None)))
+                refused.append((way, without_frames(error)))
                 if isinstance(error, trust.WrongResult):
                     wrong_families.add(way.family)
             else:

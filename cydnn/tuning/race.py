@@ -20,7 +20,7 @@ from cydnn.tuning.results import SearchResults
 from cydnn.tuning.saved import Options
 from cydnn.tuning.scratch import Scratch
 from cydnn.tuning.timing import Stopwatch, Work, spread
-from cydnn.tuning.ways import REFUSALS, Runner, Terms, Way
+from cydnn.tuning.ways import REFUSALS, Runner, Terms, Way, without_frames
 
 if TYPE_CHECKING:
     from cydnn import Handle, Problem
@@ -127,7 +127,7 @@ class _Race:
             if row.error is not None and row.error > self.problem.tolerance:
                 raise not_supported(f"its result is wrong, by more than {self.problem.tolerance}")
         except REFUSALS as error:
-            self.errors.append((way, error.with_traceback(None)))
+            self.errors.append((way, without_frames(error)))
             refused = Candidate._refused(way, error)
             self.refused.append(replace(row, refusal=refused.refusal) if row else refused)
         else:

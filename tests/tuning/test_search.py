@@ -1,9 +1,12 @@
+import gc
+
 import numpy as np
 import pytest
 
 import cydnn
 from cydnn import capi
-from cydnn.tuning import convolution, winners
+from cydnn._calls.failures import not_supported
+from cydnn.tuning import convolution, decisions, winners
 from cydnn.tuning.candidates import best_first
 from cydnn.tuning.scratch import Scratch
 from support import FLOATS, assert_close, poisoned
@@ -29,6 +32,34 @@ def test_whatever_a_search_returns_runs(handle, dtype, format, direction):
             *case.inputs(direction), out, workspace=cydnn.empty(row.workspace_size, "uint8")
         )
         assert_close(out, expected, 2 * results.problem.tolerance)
+
+
+@pytest.mark.parametrize("use", [Case.search, Case.run])
+def test_refusals_hold_no_memory_until_a_collection(handle, use, monkeypatch, request):
+    listed = cydnn.ConvolutionProblem._ways
+
+    def refuse():
+        try:
+            raise KeyError
+        except KeyError:
+            raise not_supported("it has a cause") from None
+
+    def ways(problem, handle, terms):
+        with decisions.passing_over("some ways", problem):
+            refuse()
+        first = next(listed(problem, handle, terms))
+        yield from (first._replace(build=refuse), first)
+
+    monkeypatch.setattr(cydnn.ConvolutionProblem, "_ways", ways)
+    gc.collect()
+    cydnn.synchronize()
+    gc.disable()
+    request.addfinalizer(gc.enable)
+    before = cydnn.memory_usage().used
+    use(Case(), handle)
+    cydnn.synchronize()
+    handle.workspace.release()
+    assert cydnn.memory_usage().used <= before
 
 
 @gpu

@@ -5,7 +5,6 @@ from __future__ import annotations
 import sys
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import ExitStack
-from copy import copy
 from dataclasses import replace
 from itertools import chain
 from typing import Any, Literal, TypeVar, Unpack
@@ -181,10 +180,11 @@ def accelerate(
         for key in keys:
             names.setdefault(key, layers[module])
     found = {key: _trial.tried(*key, search) for key in _with_progress(names, progress)}
+    host_weight = _trial.host_weight_of([found[key] for keys in trials.values() for key in keys])
     for module, keys in trials.items():
         switch = _switch_of(module) or Switch([])
         cases = {case.call: case for case in switch.cases}
-        cases |= {found[key].call: copy(found[key]) for key in keys}
+        cases |= {found[key].call: _trial.judged(found[key], host_weight) for key in keys}
         switch.cases = list(cases.values())
         switch.install(module)
     for device in {case.call.device for case in found.values()}:
@@ -211,16 +211,18 @@ def undo(model: Model) -> Model:
 
 def _rows(case: Case) -> Iterator[list[str]]:
     ways = case.ways | {_trial.WHOLE: BEST if case.is_switched else TORCH}
-    for what, (theirs, ours, name) in case.outcomes.items():
-        gain = f"{theirs / ours:.2f}x" if theirs and ours else "-"
-        way = "PyTorch" if ways[what] == TORCH else name or "cydnn"
-        yield [what, microseconds(theirs), microseconds(ours), gain, way]
+    for what, outcome in case.outcomes.items():
+        theirs, ours, gain, host = outcome.theirs, outcome.ours, "-", "-"
+        if theirs and ours:
+            gain, host = f"{theirs / ours:.2f}x", f"{1e6 * outcome.added_host:+.0f}"
+        way = "PyTorch" if ways[what] == TORCH else outcome.way or "cydnn"
+        yield [what, microseconds(theirs), microseconds(ours), gain, host, way]
     if case.refusal:
-        yield [_trial.WHOLE, "-", "-", "-", f"PyTorch: {case.refusal}"]
+        yield [_trial.WHOLE, "-", "-", "-", "-", f"PyTorch: {case.refusal}"]
 
 
 def summary(model: nn.Module) -> str:
-    """A table of each layer of a model: its times, its gain, and the way that runs.
+    """A table of each layer of a model: its GPU times, the host time that cydnn adds, and its way.
 
     Parameters
     ----------
@@ -228,7 +230,7 @@ def summary(model: nn.Module) -> str:
         A model that `accelerate` has seen.
     """
     _check_module(model, "summary")
-    lines = [["layer", "input", "direction", "PyTorch µs", "cydnn µs", "gain", "way"]]
+    lines = [["layer", "input", "direction", "PyTorch µs", "cydnn µs", "gain", "host µs", "way"]]
     switched = count = 0
     for path, module in model.named_modules():
         for case in getattr(_switch_of(module), "cases", ()):

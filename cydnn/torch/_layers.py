@@ -113,11 +113,17 @@ def call_of(tensors: Sequence[Any], arguments: tuple[Any, ...]) -> tuple[Any, ..
 
 
 class Outcome(NamedTuple):
-    """The seconds that PyTorch and cydnn took for a direction, and the name of cydnn's way."""
+    """The seconds of PyTorch and of cydnn, on the device and on the host, and cydnn's way."""
 
     theirs: float | None = None
     ours: float | None = None
+    their_host: float = 0.0
+    our_host: float = 0.0
     way: str = ""
+
+    @property
+    def added_host(self) -> float:
+        return self.our_host - self.their_host
 
 
 @dataclass

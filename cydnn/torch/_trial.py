@@ -2,11 +2,9 @@
 
 from __future__ import annotations
 
-import statistics
 from collections.abc import Callable, Sequence
 from dataclasses import replace
 from functools import partial
-from time import perf_counter
 from typing import Any
 
 import torch
@@ -20,6 +18,7 @@ from cydnn.torch import _convolution, _norms
 from cydnn.torch._layers import Call, Case, Intercepting, Outcome, Switch
 from cydnn.torch._operators import cast
 from cydnn.torch._running import BEST, TORCH, context_of, is_deterministic
+from cydnn.torch._timing import Work, times_of
 from cydnn.tuning import winners
 from cydnn.tuning.candidates import Candidate
 from cydnn.tuning.fused import FusedConvolutionProblem
@@ -28,32 +27,8 @@ from cydnn.tuning.problems import Problem
 # Our time over PyTorch's must be at most this: for a direction, and then for the whole layer.
 CLEAR_WIN, CLEAR_GAIN = 0.9, 0.95
 WHOLE = "whole layer"
-_WARM_UP, _FEWEST_TURNS, _MOST_TURNS, _SECONDS = 2, 5, 21, 0.05
 _TOLERANCE = 0.05  # of the norm of a result, which must admit PyTorch's own rounding in bfloat16
 _SMALL = 1 / 32  # the square root of float16's epsilon, so that a norm's result shows its eps
-
-Work = Callable[[], object]
-
-
-def times_of(contenders: Sequence[Work], device: torch.device) -> list[float]:
-    """The median seconds from a call until the device has finished it. The contenders take turns.
-
-    The host's time thus counts in full, as it does in a model that waits for its host.
-    """
-    wait = partial(torch.cuda.synchronize, device) if device.type == "cuda" else lambda: None
-    for work in [*contenders] * _WARM_UP:
-        work()
-    wait()
-    times: list[list[float]] = [[] for _ in contenders]
-    for turn in range(_MOST_TURNS):
-        if turn >= _FEWEST_TURNS and sum(map(sum, times)) > _SECONDS:
-            break
-        for work, own in list(zip(contenders, times, strict=True))[:: -1 if turn % 2 else 1]:
-            began = perf_counter()
-            work()
-            wait()
-            own.append(perf_counter() - began)
-    return [statistics.median(own) for own in times]
 
 
 class Bench:
@@ -179,11 +154,14 @@ def _difference(ours: Sequence[Tensor], theirs: Sequence[Tensor]) -> str:
 
 def compare(bench: Bench, what: str, theirs: Work, ours: Work) -> Outcome:
     """For `what`, which is a direction or the whole layer."""
-    return Outcome(*times_of((theirs, ours), bench.call.device))  # type: ignore[arg-type]
+    their, our = times_of((theirs, ours), bench.call.device)
+    return Outcome(their.device, our.device, their.host, our.host)
 
 
-def _wins(outcome: Outcome, most: float) -> bool:
-    return outcome.ours is None or outcome.theirs is None or outcome.ours <= most * outcome.theirs
+def _wins(outcome: Outcome, most: float, host_weight: float = 0) -> bool:
+    if outcome.ours is None or outcome.theirs is None:
+        return True
+    return outcome.ours + host_weight * outcome.added_host <= most * outcome.theirs
 
 
 def _chosen(bench: Bench, is_stock: bool, search: bool) -> Case:
@@ -215,11 +193,11 @@ def _chosen(bench: Bench, is_stock: bool, search: bool) -> Case:
     if refusal := _difference(ours(), theirs()):
         return replace(plain, refusal=refusal)
     case.outcomes[WHOLE] = compare(bench, WHOLE, theirs, ours)
-    return case if _wins(case.outcomes[WHOLE], CLEAR_GAIN) else plain
+    return case
 
 
 def tried(call: Call, needs: tuple[bool, ...], is_stock: bool, search: bool) -> Case:
-    """The call with the faster side for each direction. What cydnn cannot run stays PyTorch's."""
+    """The call with the side that is faster on the GPU for each direction, if cydnn can run it."""
     case = Case(call, needs, None, (), None)
     try:
         with torch.inference_mode(False), torch.autocast(call.device.type, enabled=False):
@@ -230,3 +208,26 @@ def tried(call: Call, needs: tuple[bool, ...], is_stock: bool, search: bool) -> 
         raise
     except (Error, torch.cuda.OutOfMemoryError) as error:
         return replace(case, refusal=str(error).partition("\n")[0])
+
+
+def host_weight_of(cases: Sequence[Case]) -> float:
+    """What a second of the host's costs in a model of these calls, in seconds of the GPU's.
+
+    The two work side by side. So the host's time matters little to a model that waits for its GPU, and
+    much to one that waits for its host. PyTorch's times for the calls tell which it is.
+    """
+    device = host = 0.0
+    for case in cases:
+        timed = {what: outcome for what, outcome in case.outcomes.items() if outcome.theirs}
+        if len(timed) > 1:  # the whole layer's time repeats the others, and adds autograd's start
+            timed.pop(WHOLE, None)
+        device += sum(outcome.theirs or 0 for outcome in timed.values())
+        host += sum(outcome.their_host for outcome in timed.values())
+    return host / device if device else 0.0
+
+
+def judged(case: Case, host_weight: float) -> Case:
+    """A copy of a tried case. It goes back to PyTorch unless the whole layer clearly gains."""
+    if not case.is_switched or _wins(case.outcomes[WHOLE], CLEAR_GAIN, host_weight):
+        return replace(case)
+    return replace(case, settings=case.settings._replace(**dict.fromkeys(case.ways, TORCH)))

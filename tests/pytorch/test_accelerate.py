@@ -20,7 +20,7 @@ from torch.testing import assert_close
 from torch.utils.checkpoint import checkpoint
 
 import cydnn.torch as ct
-from cydnn.torch import _trial
+from cydnn.torch import _timing, _trial
 from cydnn.torch._layers import Outcome
 from cydnn.tuning import race
 from support import ROOT
@@ -201,9 +201,41 @@ def test_a_time_is_the_median_of_turns_that_leave_the_warm_up_out(monkeypatch):
     def spend(seconds):
         now[0] += seconds
 
-    monkeypatch.setattr(_trial, "perf_counter", lambda: now[0])
+    monkeypatch.setattr(_timing, "perf_counter", lambda: now[0])
     contenders = [lambda: spend(next(costs)), lambda: spend(7)]
-    assert _trial.times_of(contenders, torch.device("cpu")) == [3, 7]
+    assert _timing.times_of(contenders, torch.device("cpu")) == [(3, 0), (7, 0)]
+
+
+@pytest.mark.gpu
+def test_on_a_gpu_each_direction_has_a_time_on_the_device_and_one_on_the_host(monkeypatch):
+    monkeypatch.setattr(_trial, "compare", COMPARE)
+    layer = accelerate(nn.Conv2d(4, 6, 3).to("cuda", torch.float64), images("cuda"))
+    (case,) = layer._cydnn_switch.cases
+    assert case.outcomes.keys() >= {"forward", "backward_input", "backward_weight"}
+    for outcome in case.outcomes.values():
+        assert min(outcome.theirs, outcome.ours, outcome.their_host, outcome.our_host) > 0
+
+
+@pytest.mark.parametrize(
+    ("their_host", "added_host", "is_switched"),
+    [(10, 200, True), (100, 40, True), (100, 50, False), (500, 10, False), (500, -10, True)],
+)
+def test_host_time_counts_as_far_as_the_model_waits_for_it(
+    their_host, added_host, is_switched, where, monkeypatch
+):
+    outcome = Outcome(100, 50, their_host, their_host + added_host)
+    monkeypatch.setattr(_trial, "compare", lambda *_: outcome)
+    layer = accelerate(nn.Conv2d(4, 6, 3).to(where, torch.float64), images(where))
+    assert ("forward" in vars(layer)) == is_switched
+
+
+def test_other_layers_work_on_the_gpu_hides_a_small_layers_host_time(where, monkeypatch):
+    outcomes = {"layer": Outcome(100, 50, 100, 200), "conv": Outcome(1000, 1000, 100, 100)}
+    monkeypatch.setattr(_trial, "compare", lambda bench, *_: outcomes[bench.call.arguments[0]])
+    model = nn.Sequential(nn.Conv2d(4, 4, 1), nn.LayerNorm(6)).to(where, torch.float64)
+    x = images(where).detach().contiguous()
+    assert ct.summary(accelerate(model[1], x)).endswith("0 of 1 calls.")
+    assert ct.summary(accelerate(model, x)).endswith("1 of 2 calls.")
 
 
 def test_the_reference_device_loses_by_the_real_clock(cpu_handle, monkeypatch):
@@ -344,10 +376,10 @@ def test_the_table_has_each_direction_with_its_gain_and_way(cpu_handle, ratios, 
     accelerate(model, images("cpu"), verbose=True, progress=True)
     out, err = capsys.readouterr()
     head, forward, by_input, _, whole, total = (" ".join(line.split()) for line in out.splitlines())
-    assert head == "layer input direction PyTorch µs cydnn µs gain way"
-    assert forward == f"[bold]stem 2x4x5x6 forward 100.0 50.0 2.00x {ct.search(model[0])[0].name}"
-    assert by_input == "backward_input 100.0 200.0 0.50x PyTorch"
-    assert whole == "whole layer 100.0 50.0 2.00x cydnn"
+    assert head == "layer input direction PyTorch µs cydnn µs gain host µs way"
+    assert forward == f"[bold]stem 2x4x5x6 forward 100.0 50.0 2.00x +0 {ct.search(model[0])[0].name}"
+    assert by_input == "backward_input 100.0 200.0 0.50x +0 PyTorch"
+    assert whole == "whole layer 100.0 50.0 2.00x +0 cydnn"
     assert total == "cydnn runs all or part of 1 of 1 calls."
     assert err == "cydnn: timing [bold]stem (1 of 1)\n"
 

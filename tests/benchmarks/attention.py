@@ -31,7 +31,6 @@ MODELS = {
     "decoding": (16, 32, 8, 1, 4096, 128, False),
 }
 LENGTHS = random.Random(0).sample(range(100, 4097), 200)
-PYTORCH_LENGTHS = 50  # all 200 would take it most of a minute
 theirs = torch.nn.functional.scaled_dot_product_attention
 
 
@@ -127,8 +126,8 @@ def bucket_times(stream):
     row("geometric mean", "", "", f"{geometric_mean(ratios):.2f}")
 
 
-def child(who, trains, count):
-    """Print the seconds to the first result, and those for some new lengths."""
+def child(who, trains):
+    """Print the seconds to the first result, and those for the new lengths."""
 
     def seconds(lengths):
         began = time.perf_counter()
@@ -138,7 +137,7 @@ def child(who, trains, count):
         return time.perf_counter() - began
 
     inputs(1, 1, 1, 1, 1, 8, True)
-    print(json.dumps([seconds([64]), seconds(LENGTHS[:count])]))
+    print(json.dumps([seconds([64]), seconds(LENGTHS)]))
 
 
 def started(folder, *arguments):
@@ -148,26 +147,21 @@ def started(folder, *arguments):
 
 
 def wall_times():
-    counts = {"cydnn": len(LENGTHS), "PyTorch": PYTORCH_LENGTHS}
     with tempfile.TemporaryDirectory() as top:
         runs = {
-            (who, trains): started(f"{top}/{who}{trains}", who, trains, count)
-            for who, count in counts.items()
+            (who, trains): started(f"{top}/{who}{trains}", who, trains)
+            for who in STEPS
             for trains in (False, True)
         }
         times = {key: json.loads(run.communicate()[0]) for key, run in runs.items() if not key[1]}
-        again = json.loads(started(f"{top}/cydnnFalse", "cydnn", False, len(LENGTHS)).communicate()[0])
+        again = json.loads(started(f"{top}/cydnnFalse", "cydnn", False).communicate()[0])
         times |= {key: json.loads(run.communicate()[0]) for key, run in runs.items() if key[1]}
-    columns = (f"{who}, ms, mean of {count}" for who, count in counts.items())
-    heading("Wall time of a new length from 100 to 4096", (*columns, "ratio"))
-    for trains, what in enumerate(("forward", "both passes")):
-        compare(what, *(times[who, trains][1] / count for who, count in counts.items()), 1e3)
-    compare(
-        "forward, in a second process",
-        again[1] / len(LENGTHS),
-        times["PyTorch", False][1] / PYTORCH_LENGTHS,
-        1e3,
+    heading(
+        f"Wall time of {len(LENGTHS)} new lengths from 100 to 4096", ("cydnn, s", "PyTorch, s", "ratio")
     )
+    for trains, what in enumerate(("forward", "both passes")):
+        compare(what, *(times[who, trains][1] for who in STEPS), 1)
+    compare("forward, in a second process", again[1], times["PyTorch", False][1], 1)
     heading("A process's first result", ("seconds",))
     firsts = {
         "cydnn": times["cydnn", False],

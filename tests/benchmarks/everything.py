@@ -13,6 +13,7 @@ PAGE = HERE.parents[1] / "docs" / "performance.md"
 TITLES = {
     "resnet50": "ResNet-50 inference",
     "training": "Training in PyTorch",
+    "changing_lengths": "A transformer whose length changes",
     "hard": "Layers that cuDNN runs badly",
     "attention": "Attention",
     "norms": "Layer, RMS and group norm",

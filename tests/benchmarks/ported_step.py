@@ -1,7 +1,7 @@
 """A training step of docs/examples/train.cu, of its port, and of the port with `capi.use_plans()`.
 
-Each program runs 2,000 steps in a process of its own, and times the second half with events. They take
-turns, and figures are medians of 5 runs. A batch of 4 waits for the host, and one of 256 for the GPU.
+Each program runs 1,000 steps in a process of its own, and times the second half with events. They take
+turns, and figures are medians of 3 runs. The program's own batch is 64. One of 4 waits for the host.
 """
 
 import tempfile
@@ -10,7 +10,7 @@ from harness import heading, medians, report
 
 from support import training
 
-STEPS, ROUNDS = 2000, 5
+STEPS, ROUNDS = 1000, 3
 
 
 def compare(program, batch):
@@ -31,5 +31,5 @@ if __name__ == "__main__":
     heading("A step of a ported program")
     with tempfile.TemporaryDirectory() as folder:
         program = training.build(folder)
-        for batch in 4, 64, 256:
+        for batch in 64, 4:
             compare(program, batch)

@@ -28,10 +28,10 @@ def problems_of(suite, dtype, format):
 
 def pytorch_call(problem, x, w, y):
     conv = problem.conv
+    settings = conv.stride, conv.padding, conv.dilation, False, [0] * len(conv.stride), conv.groups
     if problem.direction == "forward":
-        return partial(torch.conv2d, x, w, None, conv.stride, conv.padding, conv.dilation, conv.groups)
+        return partial(torch.convolution, x, w, None, *settings)
     wanted = [problem.direction == "backward_data", problem.direction == "backward_filter", False]
-    settings = conv.stride, conv.padding, conv.dilation, False, [0, 0], conv.groups
     return partial(torch.ops.aten.convolution_backward, y, x, w, None, *settings, wanted)
 
 

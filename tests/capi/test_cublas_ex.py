@@ -27,7 +27,7 @@ def test_reductions_are_pytorchs(case):
         (cublasDotEx(handle, N, x, kind, 2, y, kind, 3, None, kind, wide), a @ b),
         (cublasDotcEx(handle, N, x, kind, 2, y, kind, -3, None, kind, wide), a @ b.flip(0)),
         (cublasNrm2Ex(handle, N, x, kind, 2, None, kind, wide), a.norm()),
-        (cublasAsumEx(handle, N, x, kind, 2, None, kind, wide), a.abs().sum()),
+        (cublasAsumEx(handle, N, x, kind, 2, None, wide, wide), a.abs().sum()),
     ):
         assert type(got) is float and got == pytest.approx(expected.item(), tolerance)
     assert cublasIamaxEx(handle, N, x, kind, 2) == a.abs().argmax() + 1
@@ -65,5 +65,7 @@ def test_types_that_do_not_agree_are_named(device):
         cublasScalEx(handle, 4, 1, CUDA_R_32F, half, CUDA_R_32F, 1, CUDA_R_32F)
     with pytest.raises(cydnn.CublasError, match="execution type .* must be CUDA_R_32F"):
         cublasScalEx(handle, 4, 1, CUDA_R_32F, half, CUDA_R_16F, 1, CUDA_R_64F)
+    with pytest.raises(cydnn.CublasError, match="sum of .x. must be CUDA_R_32F"):
+        cublasAsumEx(handle, 4, half, CUDA_R_16F, 1, None, CUDA_R_16F, CUDA_R_32F)
     with pytest.raises(cydnn.CublasError, match="of one type, not CUDA_R_16F and CUDA_R_32F"):
         cublasAxpyEx(handle, 4, 1, CUDA_R_32F, half, CUDA_R_16F, 1, single, CUDA_R_32F, 1, CUDA_R_32F)

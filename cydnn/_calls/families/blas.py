@@ -205,7 +205,7 @@ def check_vector_types(x: int, *alike: int, wide: Sequence[int] = ()) -> None:
     elif any(kind != x for kind in alike):
         cause = f"the vectors and their results must be of one type, not {' and '.join(names)}"
     elif any(kind != sums for kind in wide):
-        cause = f"for {names[0]}, the execution type and that of any alpha must be {sums!r}"
+        cause = f"for {names[0]}, the execution type, any alpha and a sum of |x| must be {sums!r}"
     else:
         return
     raise CublasError(cause, t.CUBLAS_STATUS_NOT_SUPPORTED)

@@ -185,6 +185,20 @@ cdef object layout_for(Call call, int at):
         raise call.blame(at, error) from None
 
 
+cdef bint plainly_fits(View* view, object layout) except -1:
+    """Whether it is an ordinary vector or matrix in a dense array. If not, `check` decides."""
+    cdef View wanted
+    cdef double span = 1  # in elements. A double cannot overflow
+    cdef int axis
+    set_layout(&wanted, layout)
+    for axis in range(wanted.ndim):
+        if wanted.shape[axis] < 1 or wanted.strides[axis] < span:
+            return False
+        span += <double> (wanted.shape[axis] - 1) * wanted.strides[axis]
+    return (view.dtype == wanted.dtype and span * view.itemsize <= dense_bytes(view)
+            and not <size_t> view.data & (view.itemsize - 1))
+
+
 cdef int check(View* view, void* address, object layout, bint write) except -1:
     """Make sure that `layout` may be used at `address`. For a plain int, `view` is NULL."""
     if not layout.size:
@@ -232,14 +246,16 @@ cdef int narrow(Call call, object array, char* address, object layout) except -1
 cdef void* buffer(Call call, int at, object layout, bint write) except? NULL:
     cdef View* view = call._buffer(at, write, True)
     cdef char* address = <char*> call.slots[at].address
+    cdef bint fits = view != NULL and plainly_fits(view, layout)
     try:
-        check(view, address, layout, write)
+        if not fits:
+            check(view, address, layout, write)
     except Error as error:
         raise call.blame(at, error) from None
     narrow(call, call.arguments[at], address, layout)
     # The slot is what the emulation and `apart` see: the first element, and never NULL.
     call._note(at, layout)
-    if not layout.size:
+    if not fits and not layout.size:
         call.slots[at].address = <void*> <size_t> (at + 1)
     elif call.device == CPU:
         call.slots[at].address = address - <Py_ssize_t> (layout.reach[0] * layout.dtype.itemsize)

@@ -31,6 +31,8 @@ if TYPE_CHECKING:
 cdef enum:
     PORTABLE = 1
 
+cdef object new_tuple = tuple.__new__  # for a `Layout`, without its class's slower constructor
+
 
 @cython.final
 cdef class DeviceArray(Memory):
@@ -414,7 +416,7 @@ cdef DeviceArray aim(DeviceArray pointer, object dtype, char* address):
     cdef char* end = pointer.allocation.data + pointer.allocation.nbytes
     pointer.geometry.data = address
     pointer.geometry.shape[0] = (end - address) // pointer.geometry.itemsize
-    pointer.layout = tuple.__new__(Layout, (dtype, (pointer.geometry.shape[0],), (1,)))
+    pointer.layout = new_tuple(Layout, (dtype, (pointer.geometry.shape[0],), (1,)))
     return pointer
 
 
@@ -427,7 +429,7 @@ cdef object moved(DeviceArray array, object count, int sign):
             "only a typed pointer moves by + and -: make one with cudaMalloc(nbytes, 'float32') or "
             "with as_pointer('float32'), where 'uint8' counts bytes. To add to the values, use ops.add")
     try:
-        step = sign * operator.index(count)
+        step = count if sign == 1 and type(count) is int else sign * operator.index(count)
     except TypeError:
         hint = "; divide with //" if isinstance(count, float) else ""
         raise ArgumentTypeError(

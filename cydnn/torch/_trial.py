@@ -115,7 +115,9 @@ class Bench:
         with torch.set_grad_enabled(any(self.needs)), self._autocast():
             y = forward()
         leaves = [tensor for tensor, need in zip(self.tensors, self.needs, strict=True) if need]
-        return [y.detach(), *(torch.autograd.grad(y, leaves, self.dy) if leaves else ())]
+        # A model wakes autograd's thread once for all its layers, so one layer must not pay for that.
+        with torch.autograd.set_multithreading_enabled(False):
+            return [y.detach(), *(torch.autograd.grad(y, leaves, self.dy) if leaves else ())]
 
     def plan_of(self, direction: str) -> tuple[Problem, Candidate]:
         """A direction's problem, and the way that it runs by now."""

@@ -1,7 +1,7 @@
 """A training step of docs/examples/train.cu, of its port, and of the port with `capi.use_plans()`.
 
-Each program runs 1,000 steps in a process of its own, and times the second half with events. They take
-turns, and figures are medians of 3 runs. The program's own batch is 64. One of 4 waits for the host.
+Each program runs 600 steps in a process of its own, and times the second half with events. They take
+turns, and figures are medians of 3 runs. The program's own batch is 64.
 """
 
 import tempfile
@@ -10,7 +10,7 @@ from harness import heading, medians, report
 
 from support import training
 
-STEPS, ROUNDS = 1000, 3
+STEPS, ROUNDS = 600, 3
 
 
 def compare(program, batch):
@@ -31,5 +31,5 @@ if __name__ == "__main__":
     heading("A step of a ported program")
     with tempfile.TemporaryDirectory() as folder:
         program = training.build(folder)
-        for batch in 64, 4:
+        for batch in 64, 256, 4:
             compare(program, batch)

@@ -63,7 +63,7 @@ def test_types_that_do_not_agree_are_named(device):
     handle, half, single = cublasCreate(), cydnn.zeros(4, "float16"), cydnn.zeros(4)
     with pytest.raises(cydnn.ArgumentTypeError, match="x: the array is float16, and the call takes"):
         cublasScalEx(handle, 4, 1, CUDA_R_32F, half, CUDA_R_32F, 1, CUDA_R_32F)
-    with pytest.raises(cydnn.CublasError, match="execution type .* must be CUDA_R_32F"):
+    with pytest.raises(cydnn.CublasError, match="execution type, .* must be CUDA_R_32F"):
         cublasScalEx(handle, 4, 1, CUDA_R_32F, half, CUDA_R_16F, 1, CUDA_R_64F)
     with pytest.raises(cydnn.CublasError, match="sum of .x. must be CUDA_R_32F"):
         cublasAsumEx(handle, 4, half, CUDA_R_16F, 1, None, CUDA_R_16F, CUDA_R_32F)

@@ -100,7 +100,8 @@ def test_attributes_have_the_drivers_numbers():
     def bare(name):
         return re.sub("CU_DEVICE_ATTRIBUTE|cudaDevAttr|IMUM|_", "", name).upper()
 
-    differ = {a.name for a in cudaDeviceAttr if bare(a.name) != bare(CUdevice_attribute(int(a)).name)}
+    theirs = {(bare(name), int(value)) for name, value in CUdevice_attribute.__members__.items()}
+    differ = {a.name for a in cudaDeviceAttr if (bare(a.name), int(a)) not in theirs}
     assert differ <= {  # the same attributes, under other words
         "cudaDevAttrIsMultiGpuBoard",
         "cudaDevAttrHostRegisterReadOnlySupported",

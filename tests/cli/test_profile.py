@@ -13,7 +13,7 @@ from pathlib import Path
 import pytest
 
 from cydnn.cli import documents, main, program
-from support import ROOT
+from support import ROOT, environment_for
 from support.logs import executions
 
 PRELUDE = f"""
@@ -32,7 +32,7 @@ def temporary(monkeypatch):
     with tempfile.TemporaryDirectory() as folder:
         monkeypatch.setattr(tempfile, "tempdir", folder)
         monkeypatch.setenv("TMPDIR", folder)
-        monkeypatch.setenv("PYTHONPATH", os.pathsep.join(map(str, (ROOT, ROOT / "tests"))))
+        monkeypatch.setenv("PYTHONPATH", environment_for()["PYTHONPATH"])
         yield Path(folder)
         assert not list(Path(folder).glob("cydnn-profile-*"))
 

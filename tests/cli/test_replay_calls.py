@@ -82,7 +82,10 @@ def test_each_function_is_called_again_with_its_arguments(name, replay, logs):
             assert found.contents == wanted.contents, key
         elif isinstance(wanted, cydnn.DeviceArray):
             is_exact = ENTRIES[name].named(ENTRIES[name][key].bound) or key not in ("labels", "weights")
-            assert found.nbytes == max(wanted.nbytes, 1) or not is_exact, key
+            if is_exact and name in EARLIER:  # a larger array of an earlier call may have lain there
+                assert found.nbytes >= wanted.nbytes, key
+            elif is_exact:
+                assert found.nbytes == max(wanted.nbytes, 1), key
         else:
             assert found == pytest.approx(wanted), key
 

@@ -69,8 +69,13 @@ def test_both_passes_run_on_the_current_stream():
 
 
 def test_a_graph_of_both_passes_follows_its_inputs_and_leaves_no_memory_behind():
+    def step_on_this_thread():
+        """Autograd's own thread lets go of the gradients only some time after it has given them."""
+        with torch.autograd.set_multithreading_enabled(False):
+            return step(inputs)
+
     inputs = leaves()
-    step(inputs)
+    step_on_this_thread()
     gc.collect()  # or earlier tests' tensors may go between the two counts
     before = torch.cuda.memory_allocated(), cydnn.memory_usage().used
     graph, results = captured(lambda: step(inputs))
@@ -79,8 +84,9 @@ def test_a_graph_of_both_passes_follows_its_inputs_and_leaves_no_memory_behind()
         poison = [torch.full((1 << n,), torch.nan, device="cuda") for n in range(8, 24)]
         graph.replay()
         assert all(each.isnan().all() for each in poison)
-        assert_near(results, step(inputs))
+        assert_near(results, step_on_this_thread())
     del graph, results, poison
+    gc.collect()
     assert (torch.cuda.memory_allocated(), cydnn.memory_usage().used) == before
 
 

@@ -5,6 +5,7 @@ from __future__ import annotations
 import sys
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import ExitStack
+from copy import copy
 from dataclasses import replace
 from itertools import chain
 from typing import Any, Literal, TypeVar, Unpack
@@ -180,11 +181,10 @@ def accelerate(
         for key in keys:
             names.setdefault(key, layers[module])
     found = {key: _trial.tried(*key, search) for key in _with_progress(names, progress)}
-    host_weight = _trial.host_weight_of([found[key] for keys in trials.values() for key in keys])
     for module, keys in trials.items():
         switch = _switch_of(module) or Switch([])
         cases = {case.call: case for case in switch.cases}
-        cases |= {found[key].call: _trial.judged(found[key], host_weight) for key in keys}
+        cases |= {found[key].call: copy(found[key]) for key in keys}
         switch.cases = list(cases.values())
         switch.install(module)
     for device in {case.call.device for case in found.values()}:

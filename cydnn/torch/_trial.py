@@ -160,10 +160,11 @@ def compare(bench: Bench, what: str, theirs: Work, ours: Work) -> Outcome:
     return Outcome(their.device, our.device, their.host, our.host)
 
 
-def _wins(outcome: Outcome, most: float, host_weight: float = 0) -> bool:
+def _wins(outcome: Outcome, most: float) -> bool:
+    """Added host time counts in full, since nothing here tells whether the model waits for its host."""
     if outcome.ours is None or outcome.theirs is None:
         return True
-    return outcome.ours + host_weight * outcome.added_host <= most * outcome.theirs
+    return outcome.ours + max(outcome.added_host, 0) <= most * outcome.theirs
 
 
 def _chosen(bench: Bench, is_stock: bool, search: bool) -> Case:
@@ -195,11 +196,11 @@ def _chosen(bench: Bench, is_stock: bool, search: bool) -> Case:
     if refusal := _difference(ours(), theirs()):
         return replace(plain, refusal=refusal)
     case.outcomes[WHOLE] = compare(bench, WHOLE, theirs, ours)
-    return case
+    return case if _wins(case.outcomes[WHOLE], CLEAR_GAIN) else plain
 
 
 def tried(call: Call, needs: tuple[bool, ...], is_stock: bool, search: bool) -> Case:
-    """The call with the side that is faster on the GPU for each direction, if cydnn can run it."""
+    """The call with the faster side for each direction. What cydnn cannot run stays PyTorch's."""
     case = Case(call, needs, None, (), None)
     try:
         with torch.inference_mode(False), torch.autocast(call.device.type, enabled=False):
@@ -210,26 +211,3 @@ def tried(call: Call, needs: tuple[bool, ...], is_stock: bool, search: bool) -> 
         raise
     except (Error, torch.cuda.OutOfMemoryError) as error:
         return replace(case, refusal=str(error).partition("\n")[0])
-
-
-def host_weight_of(cases: Sequence[Case]) -> float:
-    """What a second of the host's costs in a model of these calls, in seconds of the GPU's.
-
-    The two work side by side. So the host's time matters little to a model that waits for its GPU, and
-    much to one that waits for its host. PyTorch's times for the calls tell which it is.
-    """
-    device = host = 0.0
-    for case in cases:
-        timed = {what: outcome for what, outcome in case.outcomes.items() if outcome.theirs}
-        if len(timed) > 1:  # the whole layer's time repeats the others, and adds autograd's start
-            timed.pop(WHOLE, None)
-        device += sum(outcome.theirs or 0 for outcome in timed.values())
-        host += sum(outcome.their_host for outcome in timed.values())
-    return host / device if device else 0.0
-
-
-def judged(case: Case, host_weight: float) -> Case:
-    """A copy of a tried case. It goes back to PyTorch unless the whole layer clearly gains."""
-    if not case.is_switched or _wins(case.outcomes[WHOLE], CLEAR_GAIN, host_weight):
-        return replace(case)
-    return replace(case, settings=case.settings._replace(**dict.fromkeys(case.ways, TORCH)))

@@ -217,25 +217,14 @@ def test_on_a_gpu_each_direction_has_a_time_on_the_device_and_one_on_the_host(mo
 
 
 @pytest.mark.parametrize(
-    ("their_host", "added_host", "is_switched"),
-    [(10, 200, True), (100, 40, True), (100, 50, False), (500, 10, False), (500, -10, True)],
+    ("ours", "added_host", "is_switched"), [(50, 40, True), (50, 41, False), (99, -50, False)]
 )
-def test_host_time_counts_as_far_as_the_model_waits_for_it(
-    their_host, added_host, is_switched, where, monkeypatch
+def test_added_host_time_counts_against_the_gpus_gain(
+    ours, added_host, is_switched, where, monkeypatch
 ):
-    outcome = Outcome(100, 50, their_host, their_host + added_host)
-    monkeypatch.setattr(_trial, "compare", lambda *_: outcome)
+    monkeypatch.setattr(_trial, "compare", lambda *_: Outcome(100, ours, 500, 500 + added_host))
     layer = accelerate(nn.Conv2d(4, 6, 3).to(where, torch.float64), images(where))
     assert ("forward" in vars(layer)) == is_switched
-
-
-def test_other_layers_work_on_the_gpu_hides_a_small_layers_host_time(where, monkeypatch):
-    outcomes = {"layer": Outcome(100, 50, 100, 200), "conv": Outcome(1000, 1000, 100, 100)}
-    monkeypatch.setattr(_trial, "compare", lambda bench, *_: outcomes[bench.call.arguments[0]])
-    model = nn.Sequential(nn.Conv2d(4, 4, 1), nn.LayerNorm(6)).to(where, torch.float64)
-    x = images(where).detach().contiguous()
-    assert ct.summary(accelerate(model[1], x)).endswith("0 of 1 calls.")
-    assert ct.summary(accelerate(model, x)).endswith("1 of 2 calls.")
 
 
 def test_the_reference_device_loses_by_the_real_clock(cpu_handle, monkeypatch):

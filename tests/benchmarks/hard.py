@@ -21,7 +21,8 @@ DIRECTIONS = {"forward": "forward", "backward_data": "data", "backward_filter": 
 def floor_rates(stream):
     """Bytes and float32 operations a second."""
     source = torch.empty(1 << 30, dtype=torch.uint8, device="cuda")
-    seconds = replayer(partial(torch.empty_like(source).copy_, source), stream, 4)()
+    copy = replayer(partial(torch.empty_like(source).copy_, source), stream, 4)
+    seconds = medians({"copy": copy}, 5)["copy"]
     gpu = torch.cuda.get_device_properties()
     return 2 * source.numel() / seconds, 2 * 128 * gpu.multi_processor_count * 1e3 * gpu.clock_rate
 

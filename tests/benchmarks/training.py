@@ -41,6 +41,13 @@ def seconds_of(step):
     return (time.perf_counter() - began) / STEPS_A_TURN
 
 
+def host_seconds_of(step):
+    """To enqueue one step. If that is most of a step's time, the GPU waits for the host."""
+    began = time.perf_counter()
+    step()
+    return time.perf_counter() - began
+
+
 def peak_memory(step):
     """The most bytes during a step, in PyTorch's pool beyond those before it, and in cydnn's."""
     step()  # the first one compiles, and makes the optimiser's state
@@ -75,7 +82,9 @@ def compare_steps(name, shows_summary):
     steps = [partial(models.training_step(model, "cuda"), x, labels) for model in pair]
     (their_bytes, _), our_bytes = map(peak_memory, steps)
     theirs, ours = medians({step: partial(seconds_of, step) for step in steps}, TURNS).values()
-    figures = f"{1e3 * ours:.1f}", f"{1e3 * theirs:.1f}", f"{ours / theirs:.2f}"
+    on_host = medians({step: partial(host_seconds_of, step) for step in steps[::-1]}, TURNS).values()
+    figures = [f"{1e3 * ours:.1f}", f"{1e3 * theirs:.1f}", f"{ours / theirs:.2f}"]
+    figures += [f"{1e3 * seconds:.1f}" for seconds in on_host]
     memory = f"{sum(our_bytes) / their_bytes:.2f}"
     row(f"{name}, {'x'.join(map(str, shape))}", *figures, memory, switched_calls(fast))
 
@@ -103,7 +112,8 @@ def main():
     arguments = parser.parse_args()
     wanted = [name for name in (*MODELS, "losses") if any(word in name for word in arguments.words)]
     torch.backends.cudnn.benchmark = True
-    heading("A training step", ("cydnn, ms", "PyTorch, ms", "ratio", "peak memory, ratio", "switched"))
+    times = "cydnn, ms", "PyTorch, ms", "ratio", "cydnn's host, ms", "PyTorch's host, ms"
+    heading("A training step", (*times, "peak memory, ratio", "switched"))
     for name in wanted:
         loss_curves() if name == "losses" else compare_steps(name, arguments.summaries)
 

@@ -9,6 +9,7 @@ README, PLOT = ROOT / "README.md", ROOT / "docs" / "speed.svg"
 BEGIN, END = "<!-- figures from docs/performance.md -->\n", "<!-- end of the figures -->\n"
 LAYERS = "**NHWC**"
 WINNER, CUDNN = 0, 2  # columns of that table
+RATIO = 2  # the column after cydnn's time and PyTorch's
 TEXT = """\
 - A ViT's patch embedding runs {gain[ViT patches]} as fast as by cuDNN's best engine, and ResNet's first
   layer {gain[ResNet stem]} as fast.
@@ -17,6 +18,8 @@ TEXT = """\
 - ResNet-50's inference as a CUDA graph is {batch_1} as fast as `torch.compile`'s at batch 1, and
   {batch_32} at batch 32.
 - The call of a convolution is {host} as fast on the host as PyTorch's.
+- Attention over 200 new sequence lengths, with all compiling, is {lengths} as fast as PyTorch's.
+  Its kernels are the same.
 
 We gain little, or lose, in these cases:
 
@@ -25,7 +28,10 @@ We gain little, or lose, in these cases:
 - LSTMs and GRUs train {rnn_mean} as fast as PyTorch's on average, but the worst shape is
   {rnn_loss:.0%} slower.
 - Our checks make a `capi` call {least_added:.1f} to {most_added:.1f} µs slower on the host than the
-  same call from C.
+  same call from C. A small ported network that waits for its host takes {port} as long as in C, and
+  {planned_port} with `capi.use_plans()`.
+- [`accelerate`](docs/torch.md#before-and-after) saves GPU time and adds host time. On a slow host, a
+  training step of ConvNeXt-T took {training_loss:.0%} longer with it.
 - [Attention that cuDNN cannot fuse](docs/sdpa.md), as in float32, is many times slower than PyTorch's.
 """
 
@@ -51,9 +57,9 @@ def gains_over_cudnn():
     return {name: row[CUDNN] / row[WINNER] for name, row in table(LAYERS).items()}
 
 
-def ratio(title, row):
-    """The first number of the row whose name begins so."""
-    return next(cells[0] for name, cells in table(title).items() if name.startswith(row))
+def ratio(title, row, column=0):
+    """A number of the row whose name begins so."""
+    return next(cells[column] for name, cells in table(title).items() if name.startswith(row))
 
 
 def figures():
@@ -62,11 +68,16 @@ def figures():
     host = "**A small convolution**"
     dense = "**resnet50, 3 directions, float16 NHWC**"
     rnn = "**DeepBench's LSTM and GRU training shapes, float16**"
+    port = "**A step of a ported program**"
     return TEXT.format(
         gain=gain,
         batch_1=times(1 / ratio("**float16 NHWC, batch 1**", replay)),
         batch_32=times(1 / ratio("**float16 NHWC, batch 32**", replay)),
         host=times(1 / ratio(host, "conv.forward over torch.conv2d")),
+        lengths=times(1 / ratio("**Wall time of 200 new lengths", "both passes", RATIO)),
+        port=times(ratio(port, "batch 64: the port,")),
+        planned_port=times(ratio(port, "batch 64: the port with plans")),
+        training_loss=ratio("**A training step**", "ConvNeXt-T, 64", RATIO) - 1,
         dense_mean=times(1 / ratio(dense, "winner over PyTorch, geometric mean")),
         dense_loss=ratio(dense, "winner over PyTorch, worst") - 1,
         rnn_mean=times(1 / ratio(rnn, "forward plus backward over PyTorch, geometric mean")),

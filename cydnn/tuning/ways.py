@@ -29,10 +29,7 @@ TOLERANCES = {"float64": 1e-9, "float32": 2e-3, "float16": 1e-2, "bfloat16": 4e-
 
 def without_frames(error: errors.Error) -> errors.Error:
     """Drop a refusal's frames, which would hold their callers' arrays until the next collection."""
-    link: BaseException | None = error
-    while link is not None:
-        link.__traceback__ = None
-        link = link.__cause__ or link.__context__
+    error.__traceback__ = error.__context__ = error.__cause__ = None  # its causes have frames too
     return error
 
 

@@ -56,7 +56,11 @@ def test_refusals_hold_no_memory_until_a_collection(handle, use, monkeypatch, re
     gc.disable()
     request.addfinalizer(gc.enable)
     before = cydnn.memory_usage().used
-    use(Case(), handle)
+    try:
+        raise ValueError
+    except ValueError as callers_own:
+        use(Case(), handle)
+        assert callers_own.__traceback__ is not None
     cydnn.synchronize()
     handle.workspace.release()
     assert cydnn.memory_usage().used <= before

@@ -314,7 +314,7 @@ class Index(Operation):
         return make("OPERATION_POINTWISE", pw_descriptor=settings, xdesc=inputs[0], ydesc=outputs[0])
 
     def evaluate(self, x: Array) -> list[Array]:
-        return [np.indices(x.shape)[self.axis]]
+        return [np.indices(x.shape)[self.axis, ...]]
 
 
 @dataclass(frozen=True)

@@ -66,7 +66,8 @@ def overlaps(a: HostArray, b: HostArray) -> HostArray:
     sides = np.minimum(a[..., 2:], b[..., 2:]) - np.maximum(a[..., :2], b[..., :2])
     shared = sides.prod(-1)
     ratio = shared / ((a[..., 2:] - a[..., :2]).prod(-1) + (b[..., 2:] - b[..., :2]).prod(-1) - shared)
-    return np.where((sides > 0).all(-1) & (ratio > LEAST_OVERLAP), ratio, 0)
+    result: HostArray = np.where((sides > 0).all(-1) & (ratio > LEAST_OVERLAP), ratio, 0)
+    return result
 
 
 @cache

@@ -140,7 +140,7 @@ def _sweep(
             "bias_ih": da.sum((0, 1)),
             "bias_hh": db.sum((0, 1)),
         }
-        dx = np.sum(np.split(da, gates, axis=2), axis=0) if W is None else np.tensordot(da, W, 1)
+        dx = np.stack(np.split(da, gates, axis=2)).sum(0) if W is None else np.tensordot(da, W, 1)
         return Gradients(dx, dh, dc, {name: dw[name] for name in w})
 
     return Outputs(y, h, c, backward)

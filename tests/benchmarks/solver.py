@@ -41,7 +41,7 @@ def compare(m, n, k, dtype):
     ours, theirs = solver.lstsq(a, b).to_host(), cupyx.lapack.gels(a, b).get()
     assert np.abs(ours - theirs).max() <= 1e-3 * np.abs(theirs).max()
     times = medians({name: partial(timed, partial(way, a, b)) for name, way in ways.items()}, 15)
-    report_beside(f"{m} by {n}, {k} right-hand, {dtype}", *times.values(), 1.1)
+    report_beside(f"{m} by {n}, {k} right-hand, {dtype}", *times.values())
 
 
 if __name__ == "__main__":

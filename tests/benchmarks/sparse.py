@@ -72,7 +72,7 @@ def compare(name, make, problem):
     got, expected = (got.data, expected.data) if isinstance(got, CSR) else (got, expected)
     np.testing.assert_allclose(got.to_host().ravel()[::97], expected.get().ravel()[::97], 1e-3)
     times = medians({"cydnn": partial(seconds, ours), "CuPy": partial(seconds, theirs)}, 9)
-    report_beside("{}: {:,} rows of {}, {}".format(name, *problem), *times.values(), 1.1)
+    report_beside("{}: {:,} rows of {}, {}".format(name, *problem), *times.values())
 
 
 if __name__ == "__main__":

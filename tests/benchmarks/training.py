@@ -1,8 +1,9 @@
 """Training steps of PyTorch models after `accelerate`, beside the plain models in benchmark mode.
 
 A step is the forward and backward passes in bfloat16 autocast and channels last, and then AdamW. Times
-are wall times. The networks are those of tests/support/torch_models.py, with random weights. The losses
-are of a training on noisy images of ten patterns. `--summaries` shows each layer's way.
+are wall times. The GPU's work is a step's time when the host has a head start, and the host's time is
+that of enqueueing a step. The networks are those of tests/support/torch_models.py, with random weights.
+The losses are of a training on noisy images of ten patterns. `--summaries` shows each layer's way.
 """
 
 import argparse
@@ -31,6 +32,7 @@ MODELS = {
     "ViT-B": (models.ViTB, IMAGES, False),
 }
 STEPS_A_TURN, TURNS, CURVE_STEPS = 5, 7, 200
+HEAD_START = 100_000_000  # in the GPU's cycles, which is about 50 ms
 
 
 def seconds_of(step):
@@ -46,6 +48,16 @@ def host_seconds_of(step):
     began = time.perf_counter()
     step()
     return time.perf_counter() - began
+
+
+def gpu_seconds_of(step):
+    start, stop = torch.cuda.Event(enable_timing=True), torch.cuda.Event(enable_timing=True)
+    torch.cuda._sleep(HEAD_START)
+    start.record()
+    step()
+    stop.record()
+    stop.synchronize()
+    return start.elapsed_time(stop) / 1000
 
 
 def peak_memory(step):
@@ -81,10 +93,12 @@ def compare_steps(name, shows_summary):
     pair = map(torch.compile, (plain, fast)) if is_compiled else (plain, fast)
     steps = [partial(models.training_step(model, "cuda"), x, labels) for model in pair]
     (their_bytes, _), our_bytes = map(peak_memory, steps)
-    theirs, ours = medians({step: partial(seconds_of, step) for step in steps}, TURNS).values()
-    on_host = medians({step: partial(host_seconds_of, step) for step in steps[::-1]}, TURNS).values()
-    figures = [f"{1e3 * ours:.1f}", f"{1e3 * theirs:.1f}", f"{ours / theirs:.2f}"]
-    figures += [f"{1e3 * seconds:.1f}" for seconds in on_host]
+    figures = []
+    for clock in seconds_of, gpu_seconds_of, host_seconds_of:
+        theirs, ours = medians({step: partial(clock, step) for step in steps}, TURNS).values()
+        figures += [f"{1e3 * ours:.1f}", f"{1e3 * theirs:.1f}"]
+        if clock is seconds_of:
+            figures.append(f"{ours / theirs:.2f}")
     memory = f"{sum(our_bytes) / their_bytes:.2f}"
     row(f"{name}, {'x'.join(map(str, shape))}", *figures, memory, switched_calls(fast))
 
@@ -112,8 +126,9 @@ def main():
     arguments = parser.parse_args()
     wanted = [name for name in (*MODELS, "losses") if any(word in name for word in arguments.words)]
     torch.backends.cudnn.benchmark = True
-    times = "cydnn, ms", "PyTorch, ms", "ratio", "cydnn's host, ms", "PyTorch's host, ms"
-    heading("A training step", (*times, "peak memory, ratio", "switched"))
+    parts = [f"{side}'s {part}" for part in ("GPU", "host") for side in ("cydnn", "PyTorch")]
+    columns = "cydnn", "PyTorch", "ratio", *parts, "peak memory, ratio", "switched"
+    heading("A training step, in ms", columns)
     for name in wanted:
         loss_curves() if name == "losses" else compare_steps(name, arguments.summaries)
 

@@ -17,6 +17,7 @@ NEW_CALLS = "cudnnRNNForward", "cudnnRNNBackwardData_v8", "cudnnRNNBackwardWeigh
 
 
 def main():
+    cydnn.set_device("cpu")
     handle = cydnn.Handle()
     with mock.patch.multiple(cudnn, **dict.fromkeys(NEW_CALLS, lambda *arguments: None)):
         for steps, layout in (20, None), (200, None), (200, "seq_major"):

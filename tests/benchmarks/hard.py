@@ -8,7 +8,7 @@ GPU's float32 peak.
 from functools import partial
 
 import torch
-from harness import geometric_mean, heading, medians, replayer
+from harness import copy_seconds, geometric_mean, heading, medians, replayer
 from printing import progress, row
 from search_quality import pytorch_call, tensors_of
 
@@ -18,12 +18,10 @@ from cydnn.cli import suites, workload
 DIRECTIONS = {"forward": "forward", "backward_data": "data", "backward_filter": "filter"}
 
 
-def floor_rates(stream):
+def floor_rates():
     """Bytes and float32 operations a second."""
     source = torch.empty(1 << 30, dtype=torch.uint8, device="cuda")
-    copy = replayer(partial(torch.empty_like(source).copy_, source), stream, 4)
-    seconds = medians({"copy": copy}, 5)["copy"]
-    gpu = torch.cuda.get_device_properties()
+    seconds, gpu = copy_seconds(source), torch.cuda.get_device_properties()
     return 2 * source.numel() / seconds, 2 * 128 * gpu.multi_processor_count * 1e3 * gpu.clock_rate
 
 
@@ -70,7 +68,7 @@ def in_format(format, handle, stream, rates):
 def main():
     torch.backends.cudnn.benchmark = True
     stream = torch.cuda.Stream()
-    handle, rates = cydnn.Handle(stream=stream), floor_rates(stream)
+    handle, rates = cydnn.Handle(stream=stream), floor_rates()
     for format in "NHWC", "NCHW":
         in_format(format, handle, stream, rates)
 

@@ -68,5 +68,21 @@ def replayer(work, stream, batch):
     return seconds
 
 
+def copy_seconds(source):
+    """By plain calls, since a graph's copy of 1 GiB reaches only two thirds of an H200's rate."""
+    target = torch.empty_like(source)
+    start, stop = torch.cuda.Event(enable_timing=True), torch.cuda.Event(enable_timing=True)
+
+    def seconds():
+        target.copy_(source)  # which keeps the host ahead
+        start.record()
+        target.copy_(source)
+        stop.record()
+        stop.synchronize()
+        return start.elapsed_time(stop) / 1000
+
+    return medians({"copy": seconds}, 15)["copy"]
+
+
 def geometric_mean(ratios):
     return math.exp(statistics.fmean(map(math.log, ratios)))

@@ -11,7 +11,7 @@ from contextlib import suppress
 from typing import Any, NamedTuple
 
 import torch
-from harness import heading, medians, replayer, report
+from harness import copy_seconds, heading, medians, replayer, report
 from printing import row
 from torch.nn import functional as F
 
@@ -164,32 +164,16 @@ def cases(dtype, format, handle, device="cuda"):
     )
 
 
-def timed(work):
-    """Plain calls behind a lead-in: each is long enough to keep the host ahead."""
-    start, stop = torch.cuda.Event(enable_timing=True), torch.cuda.Event(enable_timing=True)
-
-    def seconds():
-        work()
-        start.record()
-        work()
-        stop.record()
-        stop.synchronize()
-        return start.elapsed_time(stop) / 1000
-
-    return seconds
-
-
 def rates(dtype, format):
-    source, target = torch.ones(2, *SHAPE, dtype=getattr(torch, dtype), device="cuda")
-    stream = torch.cuda.Stream()
-    copy = medians({"copy": timed(lambda: target.copy_(source))}, 15)["copy"] / 2
+    source = torch.ones(SHAPE, dtype=getattr(torch, dtype), device="cuda")
+    stream, copy = torch.cuda.Stream(), copy_seconds(source) / 2
     size, rate = "x".join(map(str, SHAPE)), source.nbytes / copy / 1e12
     columns = "cydnn", "PyTorch", "cuDNN"
     heading(f"{size}, {dtype} {format}, in % of the copy rate of {rate:.2f} TB/s", columns)
     for case in cases(dtype, format, cydnn.Handle(stream=stream)):
         torch.cuda.synchronize()
         replays = {}
-        for name, work in zip(columns, case[3:], strict=True):
+        for name, work in zip(columns, (case.ours, case.pytorch, case.legacy), strict=True):
             with suppress(cydnn.NotSupportedError):
                 replays |= {name: replayer(work, stream, 2)} if work else {}
         shares = {name: 100 * case.arrays * copy / time for name, time in medians(replays, 5).items()}

@@ -10,6 +10,7 @@ BEGIN, END = "<!-- figures from docs/performance.md -->\n", "<!-- end of the fig
 LAYERS = "**NHWC**"
 WINNER, CUDNN = 0, 2  # columns of that table
 RATIO = 2  # the column after cydnn's time and PyTorch's
+OUR_GPU, THEIR_GPU = 3, 4  # columns of the table of training steps
 TEXT = """\
 - A ViT's patch embedding runs {gain[ViT patches]} as fast as by cuDNN's best engine, and ResNet's first
   layer {gain[ResNet stem]} as fast.
@@ -20,6 +21,8 @@ TEXT = """\
 - The call of a convolution is {host} as fast on the host as PyTorch's.
 - Attention over 200 new sequence lengths, with all compiling, is {lengths} as fast as PyTorch's.
   Its kernels are the same.
+- With [`accelerate`](docs/torch.md), a PyTorch network with large depthwise windows trains
+  {large_windows} as fast, and a video network {video} as fast.
 
 We gain little, or lose, in these cases:
 
@@ -30,8 +33,9 @@ We gain little, or lose, in these cases:
 - Our checks make a `capi` call {least_added:.1f} to {most_added:.1f} µs slower on the host than the
   same call from C. A small ported network that waits for its host takes {port} as long as in C, and
   {planned_port} with `capi.use_plans()`.
-- [`accelerate`](docs/torch.md#before-and-after) saves GPU time and adds host time. On a slow host, a
-  training step of ConvNeXt-T took {training_loss:.0%} longer with it.
+- [`accelerate`](docs/torch.md#before-and-after) saves GPU time and adds host time, so a step that
+  waits for its host gets slower. ConvNeXt-T's GPU work falls by {gpu_saving:.0%}, and yet its
+  training step takes {training_loss:.0%} longer.
 - [Attention that cuDNN cannot fuse](docs/sdpa.md), as in float32, is many times slower than PyTorch's.
 """
 
@@ -69,6 +73,7 @@ def figures():
     dense = "**resnet50, 3 directions, float16 NHWC**"
     rnn = "**DeepBench's LSTM and GRU training shapes, float16**"
     port = "**A step of a ported program**"
+    training, convnext = "**A training step, in ms**", "ConvNeXt-T, 64"
     return TEXT.format(
         gain=gain,
         batch_1=times(1 / ratio("**float16 NHWC, batch 1**", replay)),
@@ -77,7 +82,10 @@ def figures():
         lengths=times(1 / ratio("**Wall time of 200 new lengths", "both passes", RATIO)),
         port=times(ratio(port, "batch 64: the port,")),
         planned_port=times(ratio(port, "batch 64: the port with plans")),
-        training_loss=ratio("**A training step**", "ConvNeXt-T, 64", RATIO) - 1,
+        large_windows=times(1 / ratio(training, "large depthwise", RATIO)),
+        video=times(1 / ratio(training, "video", RATIO)),
+        gpu_saving=1 - ratio(training, convnext, OUR_GPU) / ratio(training, convnext, THEIR_GPU),
+        training_loss=ratio(training, convnext, RATIO) - 1,
         dense_mean=times(1 / ratio(dense, "winner over PyTorch, geometric mean")),
         dense_loss=ratio(dense, "winner over PyTorch, worst") - 1,
         rnn_mean=times(1 / ratio(rnn, "forward plus backward over PyTorch, geometric mean")),

@@ -1,7 +1,8 @@
 """A training step of docs/examples/train.cu, of its port, and of the port with `capi.use_plans()`.
 
 Each program runs 600 steps in a process of its own, and times the second half with events. They take
-turns, and figures are medians of 3 runs. The program's own batch is 64.
+turns, and figures are medians of 3 runs. The program's own batch is 64. At small batches the port waits
+for its host, so all that Python and the checks add shows in the step.
 """
 
 import tempfile

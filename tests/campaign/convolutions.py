@@ -6,13 +6,13 @@ import cydnn
 from campaign import geometry
 from campaign.problems import FLOATS, PACKED, STRIDED, precision_of_products
 
+MODES = "cross_correlation", "cross_correlation", "convolution"
 MATH_TYPES = "default", "default", "tensor_op", "allow_conversion", "fma"
 
 
-def describe(problem, shapes, dtype):
+def describe(problem, shapes, dtype, modes=MODES, math_types=MATH_TYPES):
     """A descriptor with a random mode and math type, and the precision of its results."""
-    mode = problem.pick("cross_correlation", "cross_correlation", "convolution")
-    math_type = problem.pick(*MATH_TYPES)
+    mode, math_type = problem.pick(*modes), problem.pick(*math_types)
     problem.describe(mode, math_type=math_type)
     shapes.flips, problem.rough_default = mode == "convolution", shapes.suits_winograd
     conv = cydnn.ConvolutionDescriptor(**shapes.settings, mode=mode, math_type=math_type)
@@ -38,10 +38,13 @@ def arguments(descriptors, operands):
 
 def draw(problem):
     direction = problem.in_turn(list(geometry.ROLES))
-    problem.describe(direction)
     dtype, format = problem.pick(*FLOATS), problem.pick("NCHW", "NHWC")
-    shapes = geometry.convolution(problem)
-    conv, precision = describe(problem, shapes, dtype)
+    fill(problem, geometry.convolution(problem), dtype, format, direction)
+
+
+def fill(problem, shapes, dtype, format, direction="forward", **choices):
+    problem.words.insert(0, direction)
+    conv, precision = describe(problem, shapes, dtype, **choices)
     operands = [operand(problem, shapes, role, dtype, format) for role in geometry.ROLES[direction]]
     a, b, out = operands
     for given in a, b:

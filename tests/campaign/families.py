@@ -11,8 +11,9 @@ class Family(NamedTuple):
 
 
 FAMILIES = {
-    "convolution": Family("campaign.convolutions", share=0.36, searched=0.05, listed=1),
+    "convolution": Family("campaign.convolutions", share=0.34, searched=0.05, listed=1),
     "fusion": Family("campaign.fusions", share=0.24, searched=0.03, listed=1),
+    "rare": Family("campaign.rare", share=0.02),
     "graph": Family("campaign.graphs", share=0.06, searched=0.02, listed=0.15),
     "batch_norm": Family("campaign.batch_norms", share=0.04),
     "product": Family("campaign.products", share=0.05, searched=0.03, listed=0.5),

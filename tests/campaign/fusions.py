@@ -26,12 +26,16 @@ MOST_UNFUSED = 12
 
 
 def draw(problem):
-    mode = problem.in_turn(MODES)
-    problem.describe("fused", mode)
-    settings, formula = ACTIVATIONS[mode]
     dtype, format = problem.pick(*FLOATS, *HALVES), problem.pick("NCHW", "NHWC", "NHWC")
     shapes = geometry.convolution(problem, [*geometry.KINDS, "one pixel"], round_sizes=0.6)
-    conv, precision = convolutions.describe(problem, shapes, dtype)
+    fill(problem, shapes, dtype, format)
+
+
+def fill(problem, shapes, dtype, format, **choices):
+    mode = problem.in_turn(MODES)
+    problem.words.insert(0, f"fused {mode}")
+    settings, formula = ACTIVATIONS[mode]
+    conv, precision = convolutions.describe(problem, shapes, dtype, **choices)
     if precision == "float32" and mode not in ("identity", "relu"):
         precision = "tf32"  # the GPU's own tanh has as few digits
     x, w, y = (convolutions.operand(problem, shapes, role, dtype, format) for role in "xwy")

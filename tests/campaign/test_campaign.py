@@ -24,6 +24,7 @@ QUICK = {
     "product": 16,
     "convolution": 24,
     "fusion": 22,
+    "rare": 24,
     "graph": 40,
     "batch_norm": 30,
     "attention": 20,
@@ -53,6 +54,17 @@ def test_nan_and_infinity_are_planted_only_on_request(cpu_handle):
     tasks = list(filter(has_them, (Task("convolution", 0, index, True) for index in range(8))))
     assert tasks
     assert [trials.Trial(task, cpu_handle).run().failures for task in tasks] == [[]] * len(tasks)
+
+
+def test_the_rare_family_runs_by_its_ways_both_plain_and_fused(cpu_handle):
+    for index in range(QUICK["rare"]):
+        trials.Trial(Task("rare", 0, index), cpu_handle).run()
+    reached = {
+        (type(problem), getattr(row.choice, "rewrite", None) or getattr(row.choice, "kernel", None))
+        for problem, row in cpu_handle.plans
+    }
+    kinds = cydnn.ConvolutionProblem, cydnn.FusedConvolutionProblem
+    assert reached >= {(kind, way) for kind in kinds for way in ("splitting", "small")}
 
 
 def test_every_function_has_an_entry():

@@ -2,6 +2,7 @@
 
 import copy
 import io
+import itertools
 import pickle
 import random
 import re
@@ -227,10 +228,14 @@ def test_added_host_time_counts_against_the_gpus_gain(
     assert ("forward" in vars(layer)) == is_switched
 
 
-def test_the_reference_device_loses_by_the_real_clock(cpu_handle, monkeypatch):
+@pytest.mark.parametrize(("our_cost", "switched"), [(0.25, 0), (-0.25, 1)])
+def test_the_clock_decides_who_runs_a_layer(cpu_handle, monkeypatch, ran, our_cost, switched):
+    """Any work takes one tick, and each of cydnn's steps in it changes that by `our_cost`."""
+    ticks = itertools.count()
+    monkeypatch.setattr(_timing, "perf_counter", lambda: next(ticks) + our_cost * len(ran))
     monkeypatch.setattr(_trial, "compare", COMPARE)
     layer = accelerate(nn.Conv2d(16, 16, 3), torch.randn(2, 16, 24, 24))
-    assert ct.summary(layer).endswith("0 of 1 calls.")
+    assert ct.summary(layer).endswith(f"{switched} of 1 calls.")
 
 
 def test_a_way_with_another_result_is_not_switched(where, monkeypatch):

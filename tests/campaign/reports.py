@@ -3,6 +3,7 @@
 import re
 from collections import Counter, defaultdict
 from dataclasses import dataclass, field
+from itertools import chain
 from typing import NamedTuple
 
 SHOWN = 30  # the most failures that the summary prints
@@ -35,6 +36,7 @@ class Outcome:
     refusals: list = field(default_factory=list)
     failures: list = field(default_factory=list)
     wrong_engines: list = field(default_factory=list)
+    own_ways: list = field(default_factory=list)  # pairs of a way of ours and the pass that it ran
     device_lost: bool = False
 
 
@@ -56,7 +58,7 @@ class Report:
     def __init__(self, device):
         self.device, self.seconds, self.cut_short = device, 0.0, 0
         self.families, self.failures, self.seen = defaultdict(Totals), [], set()
-        self.wrong_engines = defaultdict(list)
+        self.wrong_engines, self.own_ways = defaultdict(list), defaultdict(Counter)
 
     @property
     def cases(self):
@@ -75,6 +77,8 @@ class Report:
         totals.seconds += outcome.seconds
         totals.largest_error = max(totals.largest_error, outcome.largest_error)
         totals.refusals.update(outcome.refusals)
+        for way, direction in outcome.own_ways:
+            self.own_ways[way][direction] += 1
         for way, fault in outcome.failures:
             self.failures.append(
                 {"command": command, "problem": outcome.problem, "way": way, "fault": fault}
@@ -92,11 +96,13 @@ class Report:
             "cut_short": self.cut_short,
             "families": {name: vars(totals) for name, totals in self.families.items()},
             "failures": self.failures,
+            "own_ways": self.own_ways,
             "wrong_engines": self.wrong_engines,
         }
 
     def __str__(self):
-        return "\n".join([*self._table(), *self._refusals(), *self._failures(), *self._engines()])
+        parts = self._table(), self._own_ways(), self._refusals(), self._failures(), self._engines()
+        return "\n".join(chain(*parts))
 
     def _table(self):
         row = "{:12}{:>9}{:>9}{:>8}{:>9}{:>9}{:>9}{:>15}".format
@@ -118,6 +124,11 @@ class Report:
             f"{self.seconds:.0f} s, with {len(self.failures)} failures. "
             f"{self.cut_short} problems were stopped at the end."
         )
+
+    def _own_ways(self):
+        for way, counts in sorted(self.own_ways.items()):
+            passes = ", ".join(f"{count} {direction}" for direction, count in sorted(counts.items()))
+            yield f"plans by {way}: {passes}"
 
     def _refusals(self):
         for name, totals in self.families.items():

@@ -56,15 +56,13 @@ def test_nan_and_infinity_are_planted_only_on_request(cpu_handle):
     assert [trials.Trial(task, cpu_handle).run().failures for task in tasks] == [[]] * len(tasks)
 
 
-def test_the_rare_family_runs_by_its_ways_both_plain_and_fused(cpu_handle):
+def test_the_rare_family_runs_by_its_ways_and_the_report_counts_them(cpu_handle):
+    report = Report("cpu")
     for index in range(QUICK["rare"]):
-        trials.Trial(Task("rare", 0, index), cpu_handle).run()
-    reached = {
-        (type(problem), getattr(row.choice, "rewrite", None) or getattr(row.choice, "kernel", None))
-        for problem, row in cpu_handle.plans
-    }
-    kinds = cydnn.ConvolutionProblem, cydnn.FusedConvolutionProblem
-    assert reached >= {(kind, way) for kind in kinds for way in ("splitting", "small")}
+        report.add(trials.Trial(Task("rare", 0, index), cpu_handle).run())
+    assert set(report.own_ways["splitting"]) == {"forward", "backward_data", "backward_filter", "fused"}
+    each = QUICK["rare"] // 4
+    assert f"plans by small kernel: {each} forward, {each} fused" in str(report)
 
 
 def test_every_function_has_an_entry():

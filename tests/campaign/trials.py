@@ -38,12 +38,16 @@ class Trial:
         self.family, self.outcome = FAMILIES[task.family], Outcome(task)
 
     def run(self, problem=None):
-        began = time.monotonic()
+        began, earlier = time.monotonic(), {id(row): row for _, row in self.handle.plans}
         with _wrong_engines(self.outcome.wrong_engines), self.attempt("drawing the problem"):
             self.problem = problem or draw(self.outcome.task)
             self.outcome.problem = str(self.problem)
             self.arena = Arena(self.problem, self.handle.device)
             self.run_ways()
+        for planned, row in self.handle.plans:
+            if id(row) not in earlier:
+                direction = getattr(planned, "direction", "fused")
+                self.outcome.own_ways += [(way, direction) for way in _own_parts(row.choice)]
         cydnn.forget_searches()
         self.outcome.seconds = time.monotonic() - began
         return self.outcome
@@ -117,6 +121,20 @@ class Trial:
         except cydnn.Error as error:
             return str(error)
         return None
+
+
+def _own_parts(choice):
+    """The names of cydnn's rewrites and kernels in a choice."""
+    match choice:
+        case cydnn.Rewritten(rewrite, inner):
+            return [rewrite, *_own_parts(inner)]
+        case cydnn.Unfused(inner) | cydnn.Repacked(_, inner):
+            return _own_parts(inner)
+        case cydnn.OwnKernel(kernel):
+            return [f"{kernel} kernel"]
+        case cydnn.Cublas():
+            return ["cuBLAS"]
+    return []
 
 
 def _reason(message):

@@ -27,7 +27,7 @@ def main():
     parser = argparse.ArgumentParser("python -m campaign", description=__doc__)
     add = parser.add_argument
     add("--device", type=device, default=0, help="a GPU's number (0), or cpu")
-    add("--seconds", type=float, default=180, help="stop by then (180)")
+    add("--seconds", type=float, default=180, help="begin no way after this time (180)")
     add("--cases", type=int, default=math.inf, help="stop after this many cases")
     add("--seed", type=int, default=0)
     add("--family", nargs="+", choices=FAMILIES, default=list(FAMILIES))

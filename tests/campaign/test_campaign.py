@@ -176,6 +176,18 @@ def test_a_worker_that_dies_is_reported_and_replaced():
     assert report.cases == 3
 
 
+def hang(connection, device, deadline):
+    connection.recv()
+    connection.recv()
+
+
+def test_a_worker_that_hangs_near_the_end_is_a_failure(monkeypatch):
+    monkeypatch.setattr(workers, "PATIENCE", 2)
+    report = workers.run(iter([Task("graph", 5, 0)]), Report("cpu"), jobs=1, seconds=1, target=hang)
+    assert [failure["fault"] for failure in report.failures] == ["the worker was silent for 2 s"]
+    assert report.cut_short == 0
+
+
 def test_the_line_of_a_failure_runs_its_problem_again(cpu_handle, tmp_path):
     task = Task("fusion", 3, 4)
     arguments = task.command("cpu").split()[1:]

@@ -9,7 +9,6 @@ from multiprocessing.connection import wait
 from campaign.families import FAMILIES
 from campaign.reports import Outcome, Task
 
-GRACE = 4  # seconds before the end, from which no way is begun
 PATIENCE = 120  # seconds of silence, after which a worker counts as hung
 WORKSPACE_LIMIT = 1 << 30
 
@@ -85,10 +84,12 @@ def next_tasks(report, families, seed, nonfinite):
 
 
 def run(tasks, report, jobs, seconds=math.inf, cases=math.inf, target=serve):
-    """Add to the report until the tasks, the seconds or the cases are done."""
+    """Add to the report until the tasks, the seconds or the cases are done.
+
+    It waits for the ways that have begun, since one of them may have hung.
+    """
     began = time.monotonic()
-    end = began + seconds
-    deadline = end - min(GRACE, seconds / 10) if seconds < math.inf else math.inf
+    deadline = began + seconds
     workers, busy = [], []
 
     def employ(worker=None):
@@ -103,7 +104,7 @@ def run(tasks, report, jobs, seconds=math.inf, cases=math.inf, target=serve):
     try:
         for _ in range(jobs):
             employ()
-        while busy and time.monotonic() < end:
+        while busy:
             ready = wait(busy, timeout=0.2)
             for worker in [worker for worker in busy if worker.has_ended(worker in ready)]:
                 busy.remove(worker)

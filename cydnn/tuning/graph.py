@@ -287,7 +287,7 @@ class GraphProblem(Problem):
         if starts:
             build = way.build
             way = way._replace(build=lambda: _ReducingRunner(build(), starts))
-        if terms.alignment < engines.SAFE_ALIGNMENT or safe != self.layouts:
+        if terms.alignment < engines.SAFE_ALIGNMENT or hazards.needs_copies(self):
             way = engines.on_copies(way, terms, self.layouts, safe, self.outputs)
         return way
 

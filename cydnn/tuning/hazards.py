@@ -1,19 +1,21 @@
-"""Graphs that cuDNN accepts and then reads wrongly, or faults on, which no trial can make safe."""
+"""Graphs that cuDNN accepts and then misreads, faults on or hangs on, which no trial can make safe."""
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from typing import TYPE_CHECKING
 
 from cydnn._backend.operations import Convolve, Pointwise, Reshape
+from cydnn._backend.tensors import with_rank
 from cydnn._calls.families.convolve import DIRECTIONS
-from cydnn.runtime.layouts import VECTOR_ALIGNMENT, Layout
+from cydnn.runtime.layouts import VECTOR_ALIGNMENT, Layout, packed_strides
 
 if TYPE_CHECKING:
     from cydnn import GraphProblem
 
 
 def safe_layouts(graph: GraphProblem) -> tuple[Layout, ...]:
-    """The layouts in which the engines get the operands. Those that differ are copies."""
+    """The layouts in which the engines get the operands."""
     filters = {
         number
         for operation, inputs, outputs in graph.nodes
@@ -21,13 +23,20 @@ def safe_layouts(graph: GraphProblem) -> tuple[Layout, ...]:
         for role, number in zip(DIRECTIONS[operation.direction].roles, inputs + outputs, strict=True)
         if role == "w"
     }
-    return tuple(_safe(layout, number in filters) for number, layout in enumerate(graph.layouts))
+    layouts = [_safe(layout, number in filters) for number, layout in enumerate(graph.layouts)]
+    return _safe_for_prologue(graph, layouts)
+
+
+def needs_copies(graph: GraphProblem) -> bool:
+    """Whether a safe layout puts some element of an operand in another place."""
+    pairs = zip(graph.layouts, safe_layouts(graph), strict=True)
+    return not all(given.has_strides(safe.strides) for given, safe in pairs)
 
 
 def safe_tensors(graph: GraphProblem) -> tuple[Layout, ...]:
     """All tensors, with the operands in their safe layouts. A transpose of a copy views that copy."""
     stored = len(graph.operands)
-    tensors = [*safe_layouts(graph), *graph.tensors[stored:]]
+    tensors = [*safe_layouts(graph), *_safe_for_prologue(graph, graph.tensors[stored:])]
     for operation, inputs, outputs in graph.nodes:
         if not (isinstance(operation, Reshape) and operation.axes):
             continue
@@ -50,6 +59,28 @@ def _safe(layout: Layout, is_filter: bool) -> Layout:
     if is_filter or layout.overlaps:
         return Layout.packed(layout.dtype, layout.shape, "NHWC" if layout.order[-1] == 1 else "NCHW")
     return layout.compacted()
+
+
+def _safe_for_prologue(graph: GraphProblem, layouts: Sequence[Layout]) -> tuple[Layout, ...]:
+    """NHWC layouts, if the graph has a prologue: a pointwise result that a convolution reads.
+
+    With other strides there, even on axes of size 1, Hopper's engine can hang, and the others
+    fail to compile.
+    """
+    results = {n for node in graph.nodes if isinstance(node.operation, Pointwise) for n in node.outputs}
+    convolved = {n for node in graph.nodes if isinstance(node.operation, Convolve) for n in node.inputs}
+    if results.isdisjoint(convolved):
+        return tuple(layouts)
+    rank = max(len(layout.shape) for layout in graph.tensors)
+    return tuple(_channels_last(layout, rank) for layout in layouts)
+
+
+def _channels_last(layout: Layout, rank: int) -> Layout:
+    whole = with_rank(layout, rank)
+    if whole.strides[1] == 1 and whole.strides.count(1) == 1:
+        return layout
+    added_axes = rank - len(layout.shape)
+    return layout._replace(strides=packed_strides(whole.shape, "NHWC")[added_axes:])
 
 
 def misread_broadcast(graph: GraphProblem) -> str | None:

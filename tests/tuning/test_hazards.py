@@ -1,12 +1,15 @@
-"""Graphs on which cuDNN's engines fault, or are wrong in a way that a trial may miss."""
+"""Graphs on which cuDNN's engines fault or hang, or are wrong in a way that a trial may miss."""
+
+from unittest import mock
 
 import numpy as np
 import pytest
 
 import cydnn
 from cydnn import graph
-from cydnn._backend import attributes, engines
+from cydnn._backend import attributes, engines, tensors
 from cydnn.graph import OperationGraph, Tensor
+from cydnn.runtime.layouts import packed_strides
 from cydnn.tuning import hazards
 from cydnn.tuning.scratch import Scratch
 
@@ -34,6 +37,26 @@ def with_a_broadcast_along_the_width():
     return [x, w, rows], graph.pointwise("max", graph.convolution(x, w, stride=(4, 16)), rows)
 
 
+def with_a_prologue_on_planes():
+    """With x as it is, engine 4 of cuDNN 9.19 never ends on Hopper."""
+    x, w = Tensor((1, 16, 15, 11)), Tensor((24, 16, 5, 2), format="NHWC")
+    mean, mask = Tensor((1, 16, 1, 1)), Tensor((7, 11))
+    sums = graph.convolution(x - mean, w, padding=(2, 1), dilation=(3, 2))
+    return [x, w, mean, mask], graph.pointwise("gelu", sums * mask).set(format="NHWC")
+
+
+def with_a_prologue_on_two_formats():
+    x, w = Tensor((2, 16, 8, 8), "float16", "NHWC"), Tensor((32, 16, 1, 1), "float16", "NHWC")
+    residual = Tensor(x.shape, "float16")
+    return [x, w, residual], graph.convolution(x + residual, w)
+
+
+def with_a_prologue_on_one_pixel():
+    x, w = Tensor((2, 16, 1, 1), "float16"), Tensor((32, 16, 3, 3), "float16")
+    return [x, w], graph.convolution(graph.relu(x), w, padding=1)
+
+
+PROLOGUES = [with_a_prologue_on_planes, with_a_prologue_on_two_formats, with_a_prologue_on_one_pixel]
 COPIED = [with_no_stride_of_one, with_gaps_that_break_vectors, with_a_filter_gradient_in_another_order]
 
 
@@ -50,7 +73,27 @@ def test_the_engines_get_a_packed_copy(make, monkeypatch):
 def test_slices_that_keep_their_vectors_are_not_copied():
     q = Tensor((2, 4, 16, 64), "float16", strides=(16 * 768, 64, 768, 1))
     problem = OperationGraph(q, -q).problem
-    assert hazards.safe_layouts(problem) == problem.layouts
+    assert not hazards.needs_copies(problem)
+
+
+@pytest.mark.parametrize("make", PROLOGUES)
+def test_a_graph_with_a_prologue_is_declared_in_nhwc(make, monkeypatch):
+    monkeypatch.setattr("cydnn.tuning.graph.LoweredGraph", lambda *parts: None)
+    problem = OperationGraph(*make()).problem
+    with mock.patch.object(tensors, "tensor", wraps=tensors.tensor) as declare:
+        problem.lowered(None, 16)
+    declared = [call.args[0] for call in declare.call_args_list]
+    assert len(declared) == len(problem.tensors)
+    assert [x.strides for x in declared] == [packed_strides(x.shape, "NHWC") for x in declared]
+    assert hazards.needs_copies(problem)
+
+
+@pytest.mark.parametrize("channels", [16, 48], ids=["packed", "a slice"])
+def test_a_prologue_in_nhwc_needs_no_copy(channels):
+    x = Tensor((2, 16, 8, 8), "float16", strides=(64 * channels, 1, 8 * channels, channels))
+    w, scale = Tensor((32, 16, 1, 1), "float16"), Tensor((16, 1, 1), "float16")
+    y = graph.convolution(x * scale, w).set(format="NHWC")
+    assert not hazards.needs_copies(OperationGraph([x, w, scale], y).problem)
 
 
 @pytest.mark.parametrize(
@@ -63,7 +106,7 @@ def test_only_a_broadcast_along_some_spatial_axes_keeps_the_engines_off(shape, i
     assert bool(hazards.misread_broadcast(problem)) == is_misread
 
 
-@pytest.mark.parametrize("make", [*COPIED[::2], with_a_broadcast_along_the_width])
+@pytest.mark.parametrize("make", [*COPIED[::2], *PROLOGUES, with_a_broadcast_along_the_width])
 def test_such_a_graph_gives_the_right_values(handle, make):
     problem = OperationGraph(*make()).problem
     scratch = Scratch(problem, handle.stream, check=True)

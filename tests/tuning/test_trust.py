@@ -199,9 +199,11 @@ def test_a_saved_winner_that_is_wrong_does_not_serve(cpu_handle, engines, tmp_pa
 def test_a_graph_whose_engines_are_wrong_runs_with_its_axes_folded(cpu_handle, engines, tmp_path):
     engines(lambda y: later_batches(y) if y.ndim == 3 else None)
     cydnn.use_cache(tmp_path / "searches.json")
-    for plan in biased().plan(cpu_handle), biased().search(cpu_handle).best:
-        assert str(plan.choice) == "engine 0 after folding axes"
-        check_plan(biased(), plan)
+    plan, results = biased().plan(cpu_handle), biased().search(cpu_handle)
+    assert str(plan.choice) == "engine 0 after folding axes"
+    check_plan(biased(), plan)
+    (row,) = (row for row in results if row.choice == plan.choice)
+    check_plan(biased(), results.plan(row))
     cydnn.forget_searches()
     assert biased().search(cpu_handle).saved
 

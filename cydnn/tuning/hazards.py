@@ -71,27 +71,36 @@ def _safe_for_prologue(graph: GraphProblem, layouts: Sequence[Layout]) -> tuple[
     convolved = {n for node in graph.nodes if isinstance(node.operation, Convolve) for n in node.inputs}
     if results.isdisjoint(convolved):
         return tuple(layouts)
-    rank = max(len(layout.shape) for layout in graph.tensors)
-    return tuple(_channels_last(layout, rank) for layout in layouts)
+    return tuple(_channels_last(graph, layout) for layout in layouts)
 
 
-def _channels_last(layout: Layout, rank: int) -> Layout:
-    whole = with_rank(layout, rank)
+def _channels_last(graph: GraphProblem, layout: Layout) -> Layout:
+    whole = _at_full_rank(graph, layout)
     if whole.strides[1] == 1 and whole.strides.count(1) == 1:
         return layout
-    added_axes = rank - len(layout.shape)
+    added_axes = len(whole.shape) - len(layout.shape)
     return layout._replace(strides=packed_strides(whole.shape, "NHWC")[added_axes:])
 
 
 def misread_broadcast(graph: GraphProblem) -> str | None:
-    """Why no engine may run the graph, if so. Beside a convolution, they see the pixels as one axis."""
+    """Why no engine may run the graph, if so.
+
+    Beside a convolution they see the batch and the pixels as one axis, the rows of a matrix.
+    """
     if not any(isinstance(node.operation, Convolve) for node in graph.nodes):
         return None
     for operation, inputs, outputs in graph.nodes:
         if isinstance(operation, Pointwise) and outputs[0] is not None:
-            whole = graph.tensors[outputs[0]].shape
-            for shape in (graph.tensors[number].shape for number in inputs if number is not None):
-                pixels = ((1,) * len(whole) + shape)[-len(whole) :][2:]
-                if pixels != whole[2:] and max(pixels) > 1:
-                    return f"cuDNN misreads an operand of {shape} beside a convolution's {whole}"
+            whole = graph.tensors[outputs[0]]
+            for part in (graph.tensors[number] for number in inputs if number is not None):
+                if _rows(graph, part) not in (1, _rows(graph, whole)):
+                    return f"cuDNN misreads {part.shape} as an operand for {whole.shape}"
     return None
+
+
+def _rows(graph: GraphProblem, layout: Layout) -> int:
+    return layout.size // _at_full_rank(graph, layout).shape[1]
+
+
+def _at_full_rank(graph: GraphProblem, layout: Layout) -> Layout:
+    return with_rank(layout, max(len(tensor.shape) for tensor in graph.tensors))

@@ -37,6 +37,12 @@ def with_a_broadcast_along_the_width():
     return [x, w, rows], graph.pointwise("max", graph.convolution(x, w, stride=(4, 16)), rows)
 
 
+def with_a_broadcast_along_the_batch():
+    x, w, image = Tensor((3, 8, 17, 5)), Tensor((128, 8, 3, 3)), Tensor((128, 13, 1))
+    sums = graph.convolution(graph.pointwise("max", x, 1.5), w, padding=1, dilation=3)
+    return [x, w, image], graph.pointwise("add_square", sums, image)
+
+
 def with_a_prologue_on_planes():
     """With x as it is, engine 4 of cuDNN 9.19 never ends on Hopper."""
     x, w = Tensor((1, 16, 15, 11)), Tensor((24, 16, 5, 2), format="NHWC")
@@ -56,6 +62,7 @@ def with_a_prologue_on_one_pixel():
     return [x, w], graph.convolution(graph.relu(x), w, padding=1)
 
 
+BROADCASTS = [with_a_broadcast_along_the_width, with_a_broadcast_along_the_batch]
 PROLOGUES = [with_a_prologue_on_planes, with_a_prologue_on_two_formats, with_a_prologue_on_one_pixel]
 COPIED = [with_no_stride_of_one, with_gaps_that_break_vectors, with_a_filter_gradient_in_another_order]
 
@@ -98,15 +105,18 @@ def test_a_prologue_in_nhwc_needs_no_copy(channels):
 
 @pytest.mark.parametrize(
     ("shape", "is_misread"),
-    [((1, 8, 4, 1), True), ((4,), True), ((8, 1, 1), False), ((1, 8, 4, 4), False), ((1,), False)],
+    [
+        *((shape, True) for shape in [(2, 8, 4, 1), (4,), (4, 4), (8, 4, 4), (2, 8, 1, 1)]),
+        *((shape, False) for shape in [(8, 1, 1), (2, 8, 4, 4), (2, 1, 4, 4), (1,)]),
+    ],
 )
-def test_only_a_broadcast_along_some_spatial_axes_keeps_the_engines_off(shape, is_misread):
+def test_only_a_broadcast_along_part_of_the_batch_and_pixels_keeps_the_engines_off(shape, is_misread):
     x, w, other = Tensor((2, 8, 4, 4)), Tensor((8, 8, 1, 1)), Tensor(shape)
     problem = OperationGraph([x, w, other], graph.convolution(x, w) + other).problem
     assert bool(hazards.misread_broadcast(problem)) == is_misread
 
 
-@pytest.mark.parametrize("make", [*COPIED[::2], *PROLOGUES, with_a_broadcast_along_the_width])
+@pytest.mark.parametrize("make", [*COPIED[::2], *PROLOGUES, *BROADCASTS])
 def test_such_a_graph_gives_the_right_values(handle, make):
     problem = OperationGraph(*make()).problem
     scratch = Scratch(problem, handle.stream, check=True)

@@ -25,7 +25,7 @@ from cydnn.runtime import copies
 from cydnn.runtime.arrays import DeviceArray, array_at
 from cydnn.runtime.errors import ArgumentError, ArgumentTypeError, host_memory
 from cydnn.runtime.layouts import Layout
-from cydnn.tuning import engines, hazards, trust
+from cydnn.tuning import engines, hazards, stand_ins, trust
 from cydnn.tuning.choices import Choice, OwnKernel, Record, Rewritten
 from cydnn.tuning.decisions import passing_over
 from cydnn.tuning.keys import picked
@@ -210,6 +210,9 @@ class GraphProblem(Problem):
 
     def _definition(self, terms: Terms) -> GraphProblem:
         return self._expanded
+
+    def _stand_ins(self) -> Iterator[Problem]:
+        return stand_ins.of(self)
 
     def _ways(self, handle: Handle, terms: Terms, modes: Sequence[int] = MODES) -> Iterator[Way]:
         """The engines, in the heuristics' order."""

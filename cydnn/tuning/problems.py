@@ -132,6 +132,10 @@ class Problem(ABC):
         """What a trial finds wrong with a runner."""
         return trial.first_fault(handle, self._definition(terms), runner, terms, self.tolerance)
 
+    def _stand_ins(self) -> Iterator[Problem]:
+        """Problems that a way must get right too, since its own trial could miss a fault."""
+        return iter(())
+
     def _found(
         self, handle: Handle, *, workspace_limit: int | None = None, deterministic: bool = False
     ) -> Choice | None:

@@ -10,7 +10,7 @@ from cydnn._calls.generated import types as t
 from cydnn.runtime import devices, memory
 from cydnn.runtime.errors import NotSupportedError, OutOfMemoryError
 from cydnn.tuning.decisions import LOGGER
-from cydnn.tuning.ways import Runner, Terms, Way
+from cydnn.tuning.ways import REFUSALS, Runner, Terms, Way
 
 if TYPE_CHECKING:
     from cydnn import Handle, Problem
@@ -49,7 +49,7 @@ def runner_of(handle: Handle, problem: Problem, way: Way, terms: Terms) -> Runne
     if key in verdicts:
         return runner
     try:
-        fault = problem._fault(handle, runner, terms)
+        fault = problem._fault(handle, runner, terms) or _hidden_fault(handle, problem, way, terms)
     except OutOfMemoryError as error:
         verdicts[_NO_ROOM] = _NO_ROOM
         LOGGER.warning("there is no memory to check %s on %s, so it is not used", way.choice, problem)
@@ -63,6 +63,20 @@ def runner_of(handle: Handle, problem: Problem, way: Way, terms: Terms) -> Runne
         )
         raise WrongResult(refusal)
     return runner
+
+
+def _hidden_fault(handle: Handle, problem: Problem, way: Way, terms: Terms) -> str | None:
+    """What the same choice gets wrong on a stand-in. One that it does not take tells nothing."""
+    terms = terms._replace(deterministic=False, workspace_limit=None)
+    for stand_in in problem._stand_ins():
+        try:
+            runner = stand_in._way(handle, terms, way.choice).runner(terms)
+        except REFUSALS as error:
+            LOGGER.info("%s does not take a stand-in for %s: %s", way.choice, problem, error)
+            continue
+        if fault := stand_in._fault(handle, runner, terms):
+            return f"on a stand-in graph, {fault}"
+    return None
 
 
 def has_refused(handle: Handle, problem: Hashable) -> bool:

@@ -172,7 +172,8 @@ def test_a_verdict_is_remembered_for_every_handle(cpu_handle, engines):
     built = engines(later_batches, nothing)
     biased().plan(cpu_handle)
     biased().plan(cydnn.Handle())
-    assert [runner.runs for runner in built] == [1, 1, 0]
+    wrong, right, stand_in, again = (runner.runs for runner in built)
+    assert (wrong, right, stand_in, again) == (1, 1, 1, 0)
 
 
 def test_an_explicit_choice_that_is_wrong_is_refused(cpu_handle, engines):

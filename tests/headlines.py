@@ -27,15 +27,15 @@ TEXT = """\
 We gain little, or lose, in these cases:
 
 - Ordinary dense layers stay with cuDNN's kernels. ResNet-50's convolutions are {dense_mean} as fast as
-  PyTorch's on average, and the worst is {dense_loss:.0%} slower.
-- LSTMs and GRUs train {rnn_mean} as fast as PyTorch's on average, but the worst shape is
-  {rnn_loss:.0%} slower.
+  PyTorch's on average, and the worst takes {dense_worst:.2f}x as long.
+- LSTMs and GRUs train {rnn_mean} as fast as PyTorch's on average, but the worst shape takes
+  {rnn_worst:.2f}x as long.
 - Our checks make a `capi` call {least_added:.1f} to {most_added:.1f} µs slower on the host than the
   same call from C. A small ported network that waits for its host takes {port} as long as in C, and
   {planned_port} with `capi.use_plans()`.
 - [`accelerate`](docs/torch.md#before-and-after) saves GPU time and adds host time, so a step that
-  waits for its host gets slower. ConvNeXt-T's GPU work falls by {gpu_saving:.0%}, and yet its
-  training step takes {training_loss:.0%} longer.
+  waits for its host can get slower. ConvNeXt-T's GPU work falls by {gpu_saving:.0%}. Its training step
+  takes {eager_step:.2f}x as long as before, and {compiled_step:.2f}x under `torch.compile`.
 - [Attention that cuDNN cannot fuse](docs/sdpa.md), as in float32, is many times slower than PyTorch's.
 """
 
@@ -85,11 +85,12 @@ def figures():
         large_windows=times(1 / ratio(training, "large depthwise", RATIO)),
         video=times(1 / ratio(training, "video", RATIO)),
         gpu_saving=1 - ratio(training, convnext, OUR_GPU) / ratio(training, convnext, THEIR_GPU),
-        training_loss=ratio(training, convnext, RATIO) - 1,
+        eager_step=ratio(training, convnext, RATIO),
+        compiled_step=ratio(training, "ConvNeXt-T, compiled", RATIO),
         dense_mean=times(1 / ratio(dense, "winner over PyTorch, geometric mean")),
-        dense_loss=ratio(dense, "winner over PyTorch, worst") - 1,
+        dense_worst=ratio(dense, "winner over PyTorch, worst"),
         rnn_mean=times(1 / ratio(rnn, "forward plus backward over PyTorch, geometric mean")),
-        rnn_loss=ratio(rnn, "forward plus backward over PyTorch, worst") - 1,
+        rnn_worst=ratio(rnn, "forward plus backward over PyTorch, worst"),
         least_added=ratio(host, "capi over C: bias gradient"),
         most_added=ratio(host, "capi over C: legacy forward"),
     )
